@@ -1,0 +1,35 @@
+"""Errors that a user can cause."""
+
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import TypeVar
+
+T = TypeVar("T")
+
+EXTRAS = {
+    "huggingface": ("transformers",),
+    "onnx": ("onnx", "onnx_ir", "onnxruntime", "onnxscript"),
+    "kernels": ("nvidia_cutlass_dsl", "quack", "triton"),
+}
+
+
+class Error(Exception):
+    """The base of every error that a user can cause. The message names the cause and the remedy."""
+
+
+def require(extra: str, purpose: str) -> None:
+    """Raise unless the packages of an optional extra are installed."""
+    if missing := [module for module in EXTRAS[extra] if find_spec(module) is None]:
+        raise Error(f'{purpose} needs {", ".join(missing)}. In the fp4c checkout, run: pip install ".[{extra}]"')
+
+
+def choose(kind: str, name: str, table: Mapping[str, T]) -> T:
+    """Look a user's choice up, in any letter case."""
+    if str(name).lower() not in table:
+        raise Error(f"Unknown {kind} {name!r}. Choose one of: {', '.join(table)}.")
+    return table[name.lower()]
+
+
+def summary(error: BaseException) -> str:
+    """The first line of another library's error, for quoting in ours."""
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"

@@ -1,0 +1,1 @@
+"""Choosing the quantized weights and input transforms."""

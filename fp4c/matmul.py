@@ -1,0 +1,30 @@
+"""The product that the CPU runtime and the fitting code spend their time in."""
+
+import torch
+from torch import Tensor
+
+FEWEST_ROWS = 32  # under this, reordering the weight costs oneDNN more than it saves
+
+
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T`. In float32 on a CPU it goes to oneDNN, which is twice as fast as the default BLAS on AMD."""
+    return _Linear.apply(x, weight)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: torch.autograd.function.FunctionCtx, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        suits = x.is_cpu and x.dtype == torch.float32 and x.numel() >= FEWEST_ROWS * x.shape[-1]
+        if suits and torch.backends.mkldnn.is_available():
+            return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+        return torch.nn.functional.linear(x, weight)
+
+    @staticmethod
+    def backward(ctx: torch.autograd.function.BackwardCFunction, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        rows = gradient.reshape(-1, gradient.shape[-1])
+        return (
+            linear(gradient, weight.T) if ctx.needs_input_grad[0] else None,
+            linear(rows.T, x.reshape(len(rows), -1).T) if ctx.needs_input_grad[1] else None,
+        )

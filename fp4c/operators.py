@@ -1,0 +1,118 @@
+"""The operators that fp4c adds to ATen's. Each `forward` is the reference for what the operator computes.
+
+canonical graph   y = Linear(x)
+Q/DQ graph        y = aten.linear(dequantize(InputQuantizer(x)), dequantize(QuantizedTensor)), then gain, bias and cast
+fused graph       y = Gemm(InputQuantizer(x), *operands)
+
+A layer that is not quantized stays a `Linear` in all three.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, fx, nn
+
+from fp4c.formats import Format
+from fp4c.matmul import linear
+from fp4c.quantizer import Blocks, QuantizedTensor, round_blocks
+
+# How an epilogue's operand lines up with the [M, N] accumulator: one number, one per column, or one per element.
+OperandKind = Literal["scalar", "channel", "tile"]
+
+
+class Linear(nn.Module):
+    """A product with a constant [N, K] weight, however the model wrote it."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+    def __init__(self, name: str, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.name = name
+        self.register_buffer("weight", weight)
+        self.register_buffer("bias", bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = linear(x, self.weight)
+        return y if self.bias is None else y.add_(self.bias)
+
+    def extra_repr(self) -> str:
+        return f"{self.name!r}, {list(self.weight.shape)}"
+
+
+class InputQuantizer(nn.Module):
+    """Rounds `(x[..., channels] - mean) * balance`, in float32. Each of the three terms may be absent.
+
+    `channels` may repeat a channel. Nothing here depends on another row of `x`.
+    """
+
+    tensor_scale: Tensor
+    channels: Tensor | None
+    mean: Tensor | None
+    balance: Tensor | None
+
+    def __init__(
+        self,
+        format: Format,
+        peaks: Sequence[float],
+        tensor_scale: Tensor,
+        channels: Tensor | None = None,
+        mean: Tensor | None = None,
+        balance: Tensor | None = None,
+    ) -> None:
+        super().__init__()
+        self.format, self.peaks = format, tuple(peaks)
+        for name, value in {"tensor_scale": tensor_scale, "channels": channels, "mean": mean, "balance": balance}.items():
+            self.register_buffer(name, value)
+
+    def transform(self, x: Tensor) -> Tensor:
+        x = x.float()
+        if self.channels is not None:
+            x = x.gather(-1, self.channels.long().expand(*x.shape[:-1], -1))
+        if self.mean is not None:
+            x = x - self.mean.float()
+        return x if self.balance is None else x * self.balance.float()
+
+    def forward(self, x: Tensor) -> Blocks:
+        return round_blocks(self.transform(x), self.format, self.tensor_scale, self.peaks)
+
+    def extra_repr(self) -> str:
+        return ", ".join([self.format.name, f"peaks={self.peaks}", *(name for name, _ in self.named_buffers())])
+
+
+def dequantize(quantized: Blocks | QuantizedTensor) -> Tensor:
+    return quantized.dequantize()
+
+
+class Gemm(nn.Module):
+    """A block-scaled product accumulated in float32, an elementwise epilogue in float32, and one rounding to `dtype`.
+
+    The epilogue's placeholders are the accumulator, then one for each of `kinds`. Its operators are rows of
+    `fp4c.elementwise.OPERATORS`. The accumulator holds block scales but not tensor scales, which are an operand.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        weight: QuantizedTensor,
+        epilogue: fx.GraphModule,
+        kinds: Sequence[OperandKind],
+        dtype: torch.dtype,
+    ) -> None:
+        super().__init__()
+        self.name, self.weight, self.epilogue, self.kinds, self.dtype = name, weight, epilogue, tuple(kinds), dtype
+        self._decoded: Tensor | None = None  # trades memory for speed where no tensor core decodes the weight
+
+    def forward(self, x: Blocks, *operands: Tensor) -> Tensor:
+        if self._decoded is None:
+            self._decoded = self.weight.unpack().scaled
+        return self.epilogue(linear(x.scaled, self._decoded), *(operand.float() for operand in operands)).to(self.dtype)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> "Gemm":
+        self._decoded = None
+        return super()._apply(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        steps = [node.name for node in self.epilogue.graph.nodes if node.op == "call_function"]
+        return f"Gemm({self.name!r}, {self.weight.extra_repr()}, epilogue: {' '.join(steps)})"
