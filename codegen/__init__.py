@@ -1,0 +1,6 @@
+"""From a fused graph to Blackwell kernels. The kernel library is imported only when a kernel is built or launched."""
+
+from fp4c.codegen.emit import emit_kernels
+from fp4c.codegen.runtime import launching
+
+__all__ = ["emit_kernels", "launching"]

@@ -5,12 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 aten = torch.ops.aten
 
 Value = str | float  # a variable's name, or a constant
 LARGEST_POWER = 8
+MOST_TILES = 2  # operands of the output's shape in one epilogue: a third overflows the shared memory of sm_120
 
 
 def _scaled(value: Value, alpha: Value) -> str:
@@ -104,9 +105,9 @@ def expression(node: fx.Node, name_of: Callable[[fx.Node], str]) -> str | None:
             arguments.append(float(given))
         elif given is None or isinstance(given, str):
             arguments.append(given)
-        elif isinstance(given, fx.Node) and isinstance(given.meta.get("val"), Tensor | None):
+        elif isinstance(given, fx.Node):
             arguments.append(name_of(given))
-        else:  # a complex number, or a size that is known only at run time
+        else:  # a complex number
             return None
     return OPERATORS[operator](*arguments)
 
