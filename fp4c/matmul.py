@@ -28,3 +28,9 @@ class _Linear(torch.autograd.Function):
             linear(gradient, weight.T) if ctx.needs_input_grad[0] else None,
             linear(rows.T, x.reshape(len(rows), -1).T) if ctx.needs_input_grad[1] else None,
         )
+
+
+def rough_dtype(device: torch.device) -> torch.dtype:
+    """The fastest type for products whose last bits do not matter."""
+    is_native = torch.cpu._is_avx512_bf16_supported() if device.type == "cpu" else device.type == "cuda"
+    return torch.bfloat16 if is_native else torch.float32

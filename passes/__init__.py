@@ -1,0 +1,1 @@
+"""The compiler's passes. `pipeline.py` lists them in order."""

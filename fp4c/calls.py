@@ -1,0 +1,123 @@
+"""A model's nested arguments and outputs, as the flat lists of tensors that a graph works on."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from fp4c.errors import Error
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Where a tensor goes."""
+
+    dtype: torch.dtype
+    ndim: int
+
+
+@dataclass(frozen=True)
+class Structure:
+    """Everything about a nested value but its tensors' sizes and contents."""
+
+    spec: pytree.TreeSpec
+    leaves: tuple[Any, ...]
+    names: tuple[str, ...] = field(compare=False)  # one for each tensor
+
+    @staticmethod
+    def of(value: Any) -> tuple["Structure", list[Tensor]]:
+        found, spec = pytree.tree_flatten_with_path(value)
+        tensors = {_name(path): leaf for path, leaf in found if isinstance(leaf, Tensor)}
+        leaves = tuple(Slot(leaf.dtype, leaf.ndim) if isinstance(leaf, Tensor) else leaf for _, leaf in found)
+        for (path, _), leaf in zip(found, leaves, strict=True):
+            if not isinstance(leaf, Slot | int | float | str | None):
+                raise Error(
+                    f"{_name(path)} is a {type(leaf).__name__}, which a graph cannot take or return. "
+                    "Use tensors, numbers and strings, in tuples, lists or dicts."
+                )
+        return Structure(spec, leaves, tuple(tensors)), list(tensors.values())
+
+    def fill(self, tensors: Sequence[Tensor]) -> Any:
+        remaining = iter(tensors)
+        return self.spec.unflatten([next(remaining) if isinstance(leaf, Slot) else leaf for leaf in self.leaves])
+
+
+def _name(path: pytree.KeyPath) -> str:
+    parts = (str(getattr(key, "key", getattr(key, "name", getattr(key, "idx", key)))) for key in path)
+    return ".".join(parts) or "output"
+
+
+@dataclass(eq=False)
+class Call:
+    """One batch: the arguments of a call to the model, by name."""
+
+    structure: Structure
+    tensors: list[Tensor]
+
+    @staticmethod
+    def bind(signature: inspect.Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> "Call":
+        """Calls that differ only in what is passed by position, or in defaults spelled out, get one structure."""
+        try:
+            bound = signature.bind(*args, **kwargs)
+        except TypeError as error:
+            expected = ", ".join(signature.parameters)
+            raise Error(f"These arguments do not fit the model: {error}. It takes: {expected}.") from error
+        named = {}
+        for name, value in bound.arguments.items():
+            parameter = signature.parameters[name]
+            if parameter.kind is parameter.VAR_KEYWORD:
+                named.update(sorted(value.items()))
+            elif value is not parameter.default:
+                named[name] = value
+        return Call(*Structure.of(named))
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name} {list(t.shape)}" for name, t in zip(self.structure.names, self.tensors, strict=True))
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Call":
+        return Call(self.structure, [change(tensor) for tensor in self.tensors])
+
+    def apply(self, model: Callable[..., Any], signature: inspect.Signature) -> Any:
+        named = self.structure.fill(self.tensors)
+        args: list[Any] = []
+        parameters = list(signature.parameters.values())
+        has_star = any(p.kind is p.VAR_POSITIONAL and p.name in named for p in parameters)
+        for p in parameters:
+            if p.kind is p.VAR_POSITIONAL:
+                args += named.pop(p.name, ())
+            elif p.kind is p.POSITIONAL_ONLY or (has_star and p.kind is p.POSITIONAL_OR_KEYWORD):
+                args.append(named.pop(p.name, p.default))
+        return model(*args, **named)
+
+    @cached_property
+    def masks(self) -> list[Tensor]:
+        """[batch, position] masks, true at real positions. Hugging Face's marks those; torch.nn's marks the padding."""
+        named = [(name, tensor) for name, tensor in zip(self.structure.names, self.tensors, strict=True)]
+        return [
+            (tensor != 0) == name.endswith("attention_mask")
+            for name, tensor in named
+            if name.endswith(("attention_mask", "padding_mask")) and tensor.ndim == 2
+        ]
+
+    def real(self, tensor: Tensor) -> Tensor | None:
+        """Which rows of `tensor`, flattened to [rows, last axis], are not padding; None if all of them."""
+        leading = tensor.shape[:-1]
+        found = []
+        for mask in self.masks:
+            if leading[:2] == mask.shape or leading == (mask.numel(),):
+                found.append(mask.flatten())
+            elif leading[:2] == mask.T.shape:
+                found.append(mask.T.flatten())
+        if not found or (real := reduce(torch.logical_and, found)).all():
+            return None
+        return real.repeat_interleave(leading.numel() // len(real)).to(tensor.device)
+
+    def rows(self, tensor: Tensor) -> Tensor:
+        """`tensor` as a matrix, without its padding."""
+        matrix, real = tensor.reshape(-1, tensor.shape[-1] if tensor.ndim else 1), self.real(tensor)
+        return matrix if real is None else matrix[real]

@@ -1,0 +1,120 @@
+"""What `fp4c.compile` returns."""
+
+import copy
+import functools
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from fp4c import codegen, language
+from fp4c.build import Variant, build, rebuild, summarise
+from fp4c.calls import Call
+from fp4c.data import Data, check
+from fp4c.errors import Error, require
+from fp4c.graph import retarget
+from fp4c.log import Log
+from fp4c.options import Options
+from fp4c.passes.program import Program
+from fp4c.report import Report
+from fp4c.source import Source
+
+MOST_VARIANTS = 64
+
+
+class Compiled(nn.Module):
+    """The quantized model, with the original's arguments and outputs. It is for inference, and tracks no gradients."""
+
+    def __init__(self, source: Source, options: Options) -> None:
+        super().__init__()
+        self.log = Log()
+        self.graphs = nn.ModuleList()  # the fused graphs, one for each kind of call seen
+        self.device = source.device
+        self._source, self._options = source, options
+        self._variants: list[Variant] = []
+        self._running: dict[fx.GraphModule, fx.GraphModule] = {}
+        self._program: Program
+        self._report: Report
+        if hasattr(source.module, "config"):
+            self.config = source.module.config
+        self.training = False
+
+    def fit(self, calls: list[Call] | None, origin: str) -> None:
+        """Run the compiler. `fp4c.compile` does this, or else the first call does."""
+        log = Log()
+        program, variant = build(self._source, calls, origin, self._options, log)
+        self.log, self._report = log, summarise(self._source, program)
+        self._source.release((layer.weight for g in program.chosen for layer in g.layers.values()), variant.fused.buffers())
+        self._program = replace(program, groups=[], data=Data([], [], [], program.data.basis))
+        self._add(variant)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        call = Call.bind(self._source.signature, args, kwargs)
+        variant = self._variant(call)
+        if variant.fused not in self._running:
+            retarget(variant.fused, self.device)
+            is_gpu = self.device.type == "cuda"
+            self._running[variant.fused] = codegen.launching(variant.fused, self.device) if is_gpu else variant.fused
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            return variant.interface.outputs.fill(self._running[variant.fused](*call.tensors))
+
+    def _variant(self, call: Call) -> Variant:
+        for variant in self._variants:
+            if variant.interface.accepts(call):
+                return variant
+        if len(self._variants) == MOST_VARIANTS:
+            raise Error(f"The model was called in over {MOST_VARIANTS} ways. Pass the numbers that vary as tensors.")
+        example = call.map(lambda tensor: tensor.detach().to(self._source.device))
+        if self._variants:
+            self._add(rebuild(self._source, self._program, example))
+        else:
+            self.fit([check(example, "the first call")], "the first call's input")
+        return self._variants[-1]
+
+    def _add(self, variant: Variant) -> None:
+        self._variants.append(variant)
+        self.graphs.append(variant.fused.to(self.device))
+
+    def _first(self) -> Variant:
+        if not self._variants:
+            raise Error("The model has not been captured yet. Call it once, or pass data to fp4c.compile.")
+        return self._variants[0]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Compiled":
+        probes = [torch.empty(0, dtype=dtype, device=self.device) for dtype in (torch.float32, torch.bfloat16)]
+        if any(fn(probe).dtype != probe.dtype for probe in probes):
+            raise Error("A compiled model cannot change dtype. Cast the original, then compile it.")
+        self.device = fn(probes[0]).device
+        self._running.clear()
+        return super()._apply(fn, recurse)
+
+    @property
+    def report(self) -> Report:
+        self._first()
+        return self._report
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """The original's `generate`, on the quantized model. It keeps no cache: each step reads the whole prefix."""
+        if not language.can_write(self._source.module):
+            raise Error("generate needs a decoder-only Hugging Face language model. Call any other model directly.")
+        shell: Any = copy.copy(self._source.module)
+        shell.forward = functools.wraps(shell.forward)(lambda *a, **k: self(*a, **k))
+        return shell.generate(*args, **kwargs | {"use_cache": False})
+
+    def emit_kernels(self, folder: str | os.PathLike[str]) -> Path:
+        """Write CuTe DSL source, PTX and a cubin for each distinct fused GEMM. Returns the manifest's path."""
+        return codegen.emit_kernels(self._first().fused, self._options.target, Path(folder))
+
+    def export_onnx(self, path: str | os.PathLike[str]) -> Path:
+        """Write the model with packed weights, for stock onnxruntime."""
+        require("onnx", "export_onnx")
+        from fp4c.onnx_export import export
+
+        return export(self._first(), Path(path))
+
+    def __repr__(self) -> str:
+        return f"Compiled({type(self._source.module).__name__})"

@@ -1,0 +1,61 @@
+"""fp4c's private copy of the user's model."""
+
+import copy
+import inspect
+import itertools
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export import ExportedProgram
+
+from fp4c.errors import Error, summary
+from fp4c.language import switch_cache_off
+
+
+class Source:
+    """Passes may rewrite its weights. It outlives them, so that a call with other arguments can be captured too."""
+
+    def __init__(self, model: nn.Module | ExportedProgram) -> None:
+        module = model.module() if isinstance(model, ExportedProgram) else model
+        if not isinstance(module, nn.Module):
+            raise Error(f"The model is a {type(model).__name__}. Pass a torch.nn.Module or an ExportedProgram.")
+        for name, tensor in named_tensors(module):
+            if tensor.is_meta or nn.parameter.is_lazy(tensor):
+                raise Error(f"The model's {name} has no values yet. Load or initialise its weights first.")
+            if tensor.isnan().any() or (isinstance(tensor, nn.Parameter) and tensor.isinf().any()):
+                raise Error(f"The model's {name} holds NaN or infinity. Repair or reload its weights.")
+        try:
+            self.module = copy.deepcopy(module).requires_grad_(False)
+        except Exception as error:
+            raise Error(f"The model cannot be copied ({summary(error)}). Remove what copy.deepcopy refuses.") from error
+        self.was_training = any(part.training for part in module.modules()) and not isinstance(module, fx.GraphModule)
+        for part in self.module.modules():
+            part.training = False  # an exported program refuses eval()
+        switch_cache_off(self.module)
+        self.signature = inspect.signature(self.module.forward)
+        self.bytes = storage_bytes(tensor for _, tensor in named_tensors(self.module))
+
+    @property
+    def device(self) -> torch.device:
+        return next((tensor.device for _, tensor in named_tensors(self.module)), torch.device("cpu"))
+
+    def release(self, quantized: Iterable[Tensor], in_use: Iterable[Tensor]) -> None:
+        """Free the weights that packed ones replace. Tracing needs only their shapes; any other use would give NaN."""
+        unwanted = set(map(_address, quantized)) - set(map(_address, in_use))
+        for _, tensor in list(named_tensors(self.module)):
+            if _address(tensor) in unwanted:
+                tensor.data = tensor.new_full((), torch.nan).expand(tensor.shape)
+
+
+def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    return itertools.chain(module.named_parameters(), module.named_buffers())
+
+
+def storage_bytes(tensors: Iterable[Tensor]) -> int:
+    """The memory behind some tensors, with what they share counted once."""
+    return sum({_address(tensor): tensor.untyped_storage().nbytes() for tensor in tensors}.values())
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()

@@ -1,0 +1,122 @@
+"""Turn every product with a constant weight into one operator, `Linear`, and drop operators that do nothing."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fp4c.graph import attach, data_users, duplicate, tidy, type_of
+from fp4c.log import Record
+from fp4c.operators import Linear
+from fp4c.passes.program import Program
+
+aten = torch.ops.aten
+
+# For each product: the positions of its input, weight and bias, and whether the weight is stored [N, K].
+PRODUCTS = {
+    aten.linear.default: (0, 1, 2, True),
+    aten.addmm.default: (1, 2, 0, False),
+    aten.mm.default: (0, 1, 2, False),
+    aten.matmul.default: (0, 1, 2, False),
+}
+OTHER_PRODUCTS = (aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution, aten.einsum, aten.bmm, aten._grouped_mm)
+RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
+CASTS = (aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten.type_as.default, aten._to_copy.default)
+IDENTITIES = (aten.alias.default, aten.detach.default, aten.lift_fresh_copy.default)
+
+
+def canonicalize(program: Program, log: Record) -> None:
+    graph = duplicate(program.graph)
+    dropped = _drop_idle_nodes(graph)
+    log.did(f"dropped {dropped} operators that do nothing")
+    constants, uses = _Constants(graph), Counter[str]()
+    for node in list(graph.graph.nodes):
+        if node.target in PRODUCTS or getattr(node.target, "overloadpacket", None) in OTHER_PRODUCTS:
+            origin = next((o for o in map(constants.origin, reversed(node.all_input_nodes)) if o), None)
+            if origin is None:
+                continue
+            layer = _as_linear(node, constants) if node.target in PRODUCTS else f"{node.target} is not a plain product"
+            if isinstance(layer, str):
+                log.declined(layer, origin.removesuffix(".weight"))
+                continue
+            uses[layer.name] += 1
+            if uses[layer.name] > 1:
+                layer.name += f"#{uses[layer.name]}"
+            log.did(f"{node.target} became Linear", layer.name)
+            _replace(graph, node, layer)
+    program.graph = program.canonical = tidy(graph)
+
+
+def _drop_idle_nodes(graph: fx.GraphModule) -> int:
+    before = len(graph.graph.nodes)
+    for node in list(graph.graph.nodes):
+        if node.target is aten._assert_tensor_metadata.default:
+            graph.graph.erase_node(node)
+        elif (
+            node.target in IDENTITIES
+            or (node.target is aten.dropout.default and not (node.args[1] and node.args[2]))
+            or (node.target in CASTS and type_of(node) == type_of(node.args[0]) and "memory_format" not in node.kwargs)
+        ):
+            node.replace_all_uses_with(node.args[0])
+            graph.graph.erase_node(node)
+    return before - len(graph.graph.nodes)
+
+
+class _Constants:
+    """Which nodes depend on parameters alone, as a transposed or split weight does."""
+
+    def __init__(self, graph: fx.GraphModule) -> None:
+        self.graph, self.origins = graph, dict[fx.Node, str]()
+        for node in graph.graph.nodes:
+            sources = node.all_input_nodes
+            is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+            if node.op == "get_attr" and "name" in node.meta:
+                self.origins[node] = node.meta["name"]
+            elif node.op == "call_function" and sources and not is_random and all(s in self.origins for s in sources):
+                self.origins[node] = self.origins[sources[0]]
+
+    def origin(self, node: Any) -> str | None:
+        return self.origins.get(node)
+
+    def value(self, node: fx.Node) -> Tensor:
+        if node.op == "get_attr":
+            return getattr(self.graph, node.target)
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self.value)
+        return node.target(*args, **kwargs)
+
+
+def _as_linear(node: fx.Node, constants: _Constants) -> Linear | str:
+    """The product as a layer, or the reason that it is not one."""
+    *positions, is_transposed = PRODUCTS[node.target]
+    x, weight, bias = (node.args[i] if i < len(node.args) else None for i in positions)
+    origin, result = constants.origin(weight), type_of(node)
+    if origin is None or constants.origin(x):
+        return "the constant is on the left of the product"
+    if any(value != 1 for value in node.kwargs.values()):
+        return "alpha or beta is not 1"
+    if bias is not None and not constants.origin(bias):
+        return "the bias is not a constant"
+    matrix, vector = constants.value(weight), None if bias is None else constants.value(bias)
+    if matrix.ndim != 2 or not matrix.is_floating_point() or not matrix.numel():
+        return "the weight is not a floating-point matrix"
+    matrix = matrix if is_transposed else matrix.T
+    if vector is not None and vector.shape != matrix.shape[:1]:
+        return "the bias is not one value per output"
+    if result is None or result.dtype != matrix.dtype:
+        return "it runs under autocast"
+    return Linear(node.meta.get("name", origin.removesuffix(".weight")), matrix, vector)
+
+
+def _replace(graph: fx.GraphModule, node: fx.Node, layer: Linear) -> None:
+    x, last = node.args[PRODUCTS[node.target][0]], node
+    users = data_users(node)
+    # A product that takes only matrices is wrapped in a flatten and its inverse, which would stand in fusion's way.
+    if x.target in RESHAPES and len(node.users) == 1 and users and users[0].target in RESHAPES:
+        outer, flat, result = (n.meta["type"].shape for n in (x.args[0], x, users[0]))
+        if outer[-1:] == flat[-1:] and result == (*outer[:-1], len(layer.weight)):
+            x, last = x.args[0], users[0]
+    with graph.graph.inserting_after(last):
+        call = graph.graph.call_module(attach(graph, layer.name, layer), (x,))
+    call.meta = {"type": last.meta["type"]}
+    last.replace_all_uses_with(call)

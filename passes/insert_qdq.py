@@ -1,0 +1,48 @@
+"""Replace each fitted layer by quantize and dequantize nodes around a plain product."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from fp4c.graph import add_constant, attach, duplicate, modules, tidy
+from fp4c.log import Record
+from fp4c.operators import InputQuantizer, Linear, dequantize
+from fp4c.passes.program import Program
+
+aten = torch.ops.aten
+
+
+def insert_qdq(program: Program, log: Record) -> None:
+    graph = duplicate(program.canonical)
+    rounded_inputs: dict[tuple[fx.Node, InputQuantizer], fx.Node] = {}
+
+    def call(target: Any, like: fx.Node, *args: Any) -> fx.Node:
+        made = graph.graph.call_function(target, args)
+        made.meta["type"] = replace(like.meta["type"], dtype=torch.float32)
+        return made
+
+    for node, layer in list(modules(graph, Linear)):
+        if (fitted := program.quantized.get(layer.name)) is None:
+            continue
+        x, name = node.args[0], layer.name
+        with graph.graph.inserting_before(node):
+            if (x, fitted.input) not in rounded_inputs:
+                blocks = graph.graph.call_module(attach(graph, f"{name}.input", fitted.input), (x,))
+                rounded_inputs[x, fitted.input] = graph.graph.call_function(dequantize, (blocks,))
+            packed = graph.graph.get_attr(attach(graph, f"{name}.packed", fitted.weight))
+            weight = graph.graph.call_function(dequantize, (packed,))
+            y = call(aten.linear.default, node, rounded_inputs[x, fitted.input], weight)
+            y.meta["name"] = name
+            if fitted.gain is not None:
+                y = call(aten.mul.Tensor, node, y, add_constant(graph, f"{name}.gain", fitted.gain))
+            if fitted.bias is not None:
+                y = call(aten.add.Tensor, node, y, add_constant(graph, f"{name}.bias", fitted.bias))
+            if (dtype := node.meta["type"].dtype) != torch.float32:
+                y = graph.graph.call_function(aten.to.dtype, (y, dtype))
+                y.meta["type"] = node.meta["type"]
+        node.replace_all_uses_with(y)
+        log.did(f"weight and input in {fitted.weight.format.name}", name)
+    log.did(f"{len(rounded_inputs)} input quantizers, one for each group")
+    program.graph = program.qdq = tidy(graph)

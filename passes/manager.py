@@ -1,0 +1,68 @@
+"""Runs passes: times each, records the graph around it, and verifies what it left."""
+
+import time
+from collections.abc import Callable, Iterable
+
+from torch import fx
+
+from fp4c.elementwise import is_supported
+from fp4c.graph import describe, type_of
+from fp4c.log import Record
+from fp4c.operators import Gemm, InputQuantizer, Linear, dequantize
+from fp4c.passes.program import Program
+from fp4c.quantizer import QuantizedTensor
+
+Pass = Callable[[Program, Record], None]
+
+
+class IllegalGraph(RuntimeError):
+    """A pass left a graph that is not legal: a fault in that pass, not in the user's input."""
+
+
+def run(passes: Iterable[Pass], program: Program) -> None:
+    boundary, text = _boundary(program.graph), describe(program.graph)
+    for step in passes:
+        record, start = Record(step.__name__, before=text), time.perf_counter()
+        step(program, record)
+        try:
+            verify(program.graph)
+            if _boundary(program.graph) != boundary:
+                raise RuntimeError("its inputs or outputs changed type")
+        except RuntimeError as error:
+            raise IllegalGraph(f"The {record.name} pass left an illegal graph: {error}") from error
+        record.after = text = describe(program.graph)
+        record.seconds = time.perf_counter() - start
+        program.log.records.append(record)
+
+
+def _boundary(graph: fx.GraphModule) -> list[object]:
+    return [type_of(node) for node in (*graph.graph.find_nodes(op="placeholder"), *graph.graph.output_node().args[0])]
+
+
+def verify(graph: fx.GraphModule) -> None:
+    """Raise RuntimeError unless the graph is well formed and each of our operators is used as it is meant."""
+    graph.graph.lint()
+
+    def held(node: fx.Node) -> object:
+        return getattr(graph, node.target) if node.op in ("call_module", "get_attr") else None
+
+    for node in graph.graph.nodes:
+        module = held(node)
+        if isinstance(module, InputQuantizer | QuantizedTensor):
+            legal = all(user.target is dequantize or isinstance(held(user), Gemm) for user in node.users)
+        elif node.target is dequantize:
+            legal = isinstance(held(node.args[0]), InputQuantizer | QuantizedTensor)
+        elif isinstance(module, Linear):
+            legal = (node.meta["type"].shape[-1], node.args[0].meta["type"].shape[-1]) == tuple(module.weight.shape)
+        elif isinstance(module, Gemm):
+            source, steps = held(node.args[0]), list(module.epilogue.graph.nodes)[len(node.args) : -1]
+            legal = (
+                isinstance(source, InputQuantizer)
+                and source.format == module.weight.format
+                and len(node.args) == 1 + len(module.kinds)
+                and all(map(is_supported, steps))
+            )
+        else:
+            legal = node.op != "call_module"
+        if not legal:
+            raise RuntimeError(f"node {node.name} is misused")
