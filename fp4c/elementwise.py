@@ -18,8 +18,13 @@ def _scaled(value: Value, alpha: Value) -> str:
     return f"{value}" if alpha == 1 else f"{alpha} * {value}"
 
 
+def _commuting(symbol: str, *terms: Value) -> str:
+    """In a fixed order, so that `x + y` and `y + x` share a kernel."""
+    return f" {symbol} ".join(sorted(map(str, terms)))
+
+
 def _add(a: Value, b: Value, alpha: Value) -> str:
-    return f"{a} + {_scaled(b, alpha)}"
+    return _commuting("+", a, _scaled(b, alpha))
 
 
 def _sub(a: Value, b: Value, alpha: Value) -> str:
@@ -31,7 +36,7 @@ def _rsub(a: Value, b: Value, alpha: Value) -> str:
 
 
 def _mul(a: Value, b: Value) -> str:
-    return f"{a} * {b}"
+    return _commuting("*", a, b)
 
 
 def _div(a: Value, b: Value, rounding_mode: str | None = None) -> str | None:
