@@ -1,0 +1,87 @@
+"""Writing a compiled model as an ONNX file with packed weights, for stock onnxruntime."""
+
+import glob
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+
+import onnx_ir as ir
+import onnxruntime
+import torch
+from onnx_ir.passes import common
+
+from fp4c.build import Variant
+from fp4c.errors import Error, summary
+from fp4c.files import staged
+from fp4c.graph import type_of
+from fp4c.onnx_lowering import lower
+from fp4c.onnx_trace import trace
+
+MOST_INLINE_BYTES = 2_000_000_000  # of tensors; protobuf's limit of 2 GiB must hold the nodes too
+DIGITS = 8  # of the hash in the name of a data file
+
+
+def export(variant: Variant, path: Path) -> Path:
+    if path.is_dir():
+        raise Error(f"{path} is a folder. Give the name of a file, such as {path / 'model.onnx'}.")
+    # Stored gains and biases may be in any type: they are cast before use.
+    check_types(kind.dtype for node in variant.qdq.graph.nodes if node.op != "get_attr" and (kind := type_of(node)))
+    with staged(path.parent, last=path.name) as scratch:
+        model, products = trace(variant)
+        lower(model, products)
+        _compact(model)
+        data = _data_name(model, path)
+        ir.save(model, scratch / path.name, format="protobuf", external_data=data)
+        _check_it_loads(scratch / path.name)
+    for earlier in path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * DIGITS}.data"):
+        if earlier.name != data:
+            earlier.unlink()
+    return path
+
+
+def check_types(dtypes: Iterable[torch.dtype]) -> None:
+    """Raise if a model that computes in these types could not run."""
+    if torch.bfloat16 in dtypes:
+        raise Error("onnxruntime cannot run a bfloat16 model on a CPU. For ONNX, compile it in float32 or float16.")
+
+
+def _compact(model: ir.Model) -> None:
+    """Store each distinct tensor once, tied embeddings among them, and drop what the tracer noted for itself."""
+    ir.passes.Sequential(
+        common.RemoveUnusedNodesPass(),
+        common.NameFixPass(),
+        common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        common.DeduplicateHashedInitializersPass(size_limit=2**63),
+        common.ClearMetadataAndDocStringPass(),
+    )(model)
+    model.producer_name, model.producer_version = "fp4c", None
+    for node in model.graph:
+        node.name = None
+        for value in node.outputs:
+            if not value.is_graph_output():
+                value.type = value.shape = None
+    for value in (*model.graph.inputs, *model.graph.initializers.values()):
+        value.metadata_props.clear()
+
+
+def _data_name(model: ir.Model, path: Path) -> str | None:
+    """The file for a large model's tensors. It is named by content, so it never overwrites an earlier model's."""
+    tensors = [value.const_value for value in model.graph.initializers.values() if value.const_value is not None]
+    if sum(tensor.nbytes for tensor in tensors) <= MOST_INLINE_BYTES:
+        return None
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        digest.update(tensor.tobytes())
+    return f"{path.name}.{digest.hexdigest()[:DIGITS]}.data"
+
+
+def _check_it_loads(file: Path) -> None:
+    """A valid file may still pair an operator with a type that onnxruntime has no kernel for."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL  # weights stay packed
+    options.log_severity_level = 4
+    options.intra_op_num_threads = 1
+    try:
+        onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # its errors share no narrower base
+        raise Error(f"onnxruntime cannot run the model ({summary(error)}). Try it in float32.") from error
