@@ -1,0 +1,179 @@
+import io
+import json
+import subprocess
+import sys
+import zipfile
+from fractions import Fraction
+
+import models
+import numpy as np
+import onnx
+import pytest
+import tokenizers
+import torch
+import transformers
+from torch.export import Dim
+
+from fp4c import errors
+from fp4c.cli import main
+from fp4c.loading import load_data, load_model
+
+QUICK = ["--effort", "fast", "--tolerance", "none", "--no-kernels"]
+TEXT = "\n".join(" ".join(f"w{(line * line + 7 * word) % 150}" for word in range(12)) for line in range(30))
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """A bfloat16 Llama with a tokenizer, a BERT with none, an exported MLP, and data."""
+    folder = tmp_path_factory.mktemp("models")
+    models.llama(1).bfloat16().save_pretrained(folder / "llama")
+    models.bert().save_pretrained(folder / "bert")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(150)} | {"?": 150}, "?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Split(" ", "removed")  # so stray line ends would show
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder / "llama")
+    program = torch.export.export(models.mlp(), (torch.randn(4, 64),), dynamic_shapes=({0: Dim.DYNAMIC},))
+    torch.export.save(program, folder / "mlp.pt2")
+    (folder / "text.txt").write_text(TEXT)
+    (folder / "blank.txt").write_text("\n \n")
+    (folder / "utf16.txt").write_text(TEXT, encoding="utf-16")
+    (folder / "broken.pt2").write_text("not an archive")
+    np.savez(folder / "vectors.npz", input=np.random.default_rng(0).normal(size=(66, 64)))
+    np.savez(folder / "misnamed.npz", x=np.ones((4, 64)))
+    np.savez(folder / "objects.npz", input=np.array([{}]))
+    (folder / "pickled").mkdir()
+    (folder / "pickled/config.json").write_bytes((folder / "bert/config.json").read_bytes())
+    torch.save(models.bert().state_dict(), folder / "pickled/pytorch_model.bin")
+    return folder
+
+
+@pytest.fixture
+def fp4c(home, capfd, monkeypatch):
+    monkeypatch.chdir(home)
+
+    def run(*arguments):
+        capfd.readouterr()
+        return main(list(map(str, arguments))), *capfd.readouterr()
+
+    return run
+
+
+def files(folder):
+    return {path.name: path.is_file() and path.read_bytes() for path in folder.iterdir()}
+
+
+def test_a_folder_and_text_give_a_run_that_inspect_shows_without_torch(fp4c, tmp_path):
+    status, out, err = fp4c("compile", "llama", "--data", "text.txt", "-o", tmp_path, "--keep", "*.o_proj", *QUICK)
+    assert status == 0 and "calibrate" in out and "KL divergence" in out and "compiling in float32" in err
+    assert set(files(tmp_path)) == {"report.json", "log.json", "model.onnx"}
+    assert [value.name for value in onnx.load(tmp_path / "model.onnx").graph.input] == ["input_ids", "attention_mask"]
+
+    script = "import sys; from fp4c.cli import main; main(sys.argv[1:]); assert 'torch' not in sys.modules"
+    shown = subprocess.check_output([sys.executable, "-c", script, "inspect", tmp_path], text=True)
+    formats = dict(line.split()[:2] for line in shown.splitlines() if line.startswith("model.layers"))
+    assert formats["model.layers.0.self_attn.o_proj"] == "float32" and formats["model.layers.0.mlp.up_proj"] == "nvfp4"
+    assert "Gemm(" in fp4c("inspect", tmp_path, "--after", "fuse")[1]
+    assert "Gemm(" not in fp4c("inspect", tmp_path, "--before", "fuse")[1]
+    assert "Unknown pass" in fp4c("inspect", tmp_path, "--after", "nothing")[2]
+
+
+def test_a_run_replaces_all_of_an_earlier_one_or_none_of_it(fp4c, tmp_path):
+    assert fp4c("compile", "mlp.pt2", "-o", tmp_path, "--no-onnx", *QUICK)[0] == 0
+    (tmp_path / "kernels").mkdir()
+    for name in ("kernels/old.cubin", "model.onnx", "notes.txt"):
+        (tmp_path / name).write_text("earlier")
+    earlier = files(tmp_path)
+    assert fp4c("compile", "mlp.pt2", "--data", "misnamed.npz", "-o", tmp_path, *QUICK)[0] == 1
+    assert files(tmp_path) == earlier
+    options = ["--data", "vectors.npz", "--format", "int8", "--no-onnx", *QUICK]
+    assert fp4c("compile", "mlp.pt2", "-o", tmp_path, *options)[0] == 0
+    assert set(files(tmp_path)) == {"report.json", "log.json", "notes.txt"}
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert {layer["format"] for layer in report["layers"]} == {"int8"} and "of 64 rows" in report["basis"]
+
+
+def test_files_that_fp4c_did_not_write_are_not_replaced(fp4c, tmp_path):
+    (tmp_path / "model.onnx").write_text("mine")
+    assert "not from a finished fp4c run" in fp4c("compile", "mlp.pt2", "-o", tmp_path, *QUICK)[2]
+    assert files(tmp_path) == {"model.onnx": b"mine"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("bert", "Pass --data"),
+        ("bert --data text.txt", "has no tokenizer"),
+        ("./absent/model/folder", "Cannot load"),
+        ("pickled", "safetensors"),
+        ("text.txt", "not a .pt2 file"),
+        ("absent.pt2", "No such file"),
+        ("broken.pt2", "Cannot read"),
+        ("llama --no-onnx --data absent.txt", "No such file"),
+        ("llama --no-onnx --data blank.txt", "holds no UTF-8 text"),
+        ("llama --no-onnx --data utf16.txt", "Save it as UTF-8"),
+        ("mlp.pt2 --data text.txt", "Pass an .npz"),
+        ("mlp.pt2 --data data.csv", ".txt, .npz"),
+        ("mlp.pt2 --data objects.npz", "allow_pickle"),
+        ("mlp.pt2 --data misnamed.npz", "It takes: input"),
+        ("absent.pt2 --format fp3", "Unknown format"),
+        ("absent.pt2 --tolerance -1", "above 0"),
+        ("absent.pt2 --format int8", "--no-kernels"),
+        ("absent.pt2 -o text.txt/out", "Cannot write"),
+    ],
+)
+def test_a_mistake_gets_one_line(arguments, message, fp4c, tmp_path):
+    status, out, err = fp4c("compile", "-o", tmp_path, *arguments.split())
+    assert (status, out, err.count("\n")) == (1, "", 1) and message in err
+
+
+def test_inspect_needs_a_finished_run(fp4c):
+    status, _, err = fp4c("inspect", "llama")
+    assert status == 1 and "no finished run" in err
+
+
+@pytest.mark.parametrize("extra", errors.EXTRAS)
+def test_a_missing_extra_is_found_before_the_model_is_read(extra, fp4c, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, errors.EXTRAS[extra][0], None)
+    assert f'pip install ".[{extra}]"' in fp4c("compile", "./absent/model/folder", "-o", tmp_path)[2]
+
+
+def test_text_reads_the_same_however_it_was_saved(home, tmp_path):
+    name = str(home / "llama")
+    model = load_model(name)
+    (tmp_path / "WINDOWS.TXT").write_text(f"\n{TEXT}\n".replace("\n", " \n\n"), encoding="utf-8-sig", newline="\r\n")
+    plain, windows = (
+        [batch["input_ids"].tolist() for batch in load_data(path, model, name)]
+        for path in (home / "text.txt", tmp_path / "WINDOWS.TXT")
+    )
+    assert plain == windows and plain[0][0][:3] == [0, 7, 14]
+    assert sum(len(row) for (row,) in plain) == len(TEXT.split(" "))
+
+
+def pickled(value):
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    return buffer.getvalue()
+
+
+def replacing(old, new):
+    return lambda content: content.replace(old.encode(), new.encode())
+
+
+@pytest.mark.parametrize(
+    ("part", "change"),
+    [
+        ("data/sample_inputs/model.pt", lambda _: pickled(((Fraction(1, 2),), {}))),
+        ("data/weights/model.pt", lambda _: pickled({})),
+        ("data/aotinductor/model/model.so", lambda _: b"a library"),
+        ("data/weights/model_weights_config.json", replacing('"use_pickle": false', '"use_pickle": true')),
+        ("models/model.json", replacing("Symbol(", "print('ran') or Symbol(")),
+        ("models/model.json", replacing('"guards_code": [', '"guards_code": ["print(1)"], "unused": [')),
+        ("models/model.json", replacing('"input"', '"input=print(1)"')),
+    ],
+)
+def test_a_pt2_that_could_run_code_is_refused(part, change, fp4c, tmp_path):
+    with zipfile.ZipFile("mlp.pt2") as original, zipfile.ZipFile(tmp_path / "changed.pt2", "w") as changed:
+        parts = {name: original.read(name) for name in original.namelist()}
+        for name, content in (parts | {f"mlp/{part}": change(parts.get(f"mlp/{part}"))}).items():
+            changed.writestr(name, content)
+    status, out, err = fp4c("compile", tmp_path / "changed.pt2", "-o", tmp_path, *QUICK)
+    assert (status, out) == (1, "") and "could run code" in err
