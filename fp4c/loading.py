@@ -1,5 +1,6 @@
 """The command's MODEL and --data, read into what `fp4c.compile` takes."""
 
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -89,9 +90,10 @@ def _text(path: Path, model: Any, name: str) -> Batches:
     """One batch for each window of tokens."""
     if isinstance(model, ExportedProgram) or model.main_input_name != "input_ids" or model.config.is_encoder_decoder:
         raise Error(f"fp4c cannot make the inputs of {name} from text. Pass an .npz file with an array per argument.")
-    text = "\n".join(line.rstrip() for line in path.read_text(encoding="utf-8-sig").split("\n") if line.strip())
+    lines = unicodedata.normalize("NFC", path.read_text(encoding="utf-8-sig")).split("\n")
+    text = "\n".join(line.rstrip() for line in lines if line.strip())
     if not text or "\0" in text:
-        raise Error(f"{path} holds no UTF-8 text. Give a text file like those that the model will read.")
+        raise Error(f"{path} is empty or holds NUL bytes. Give plain UTF-8 text like the model will read.")
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)

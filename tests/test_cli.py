@@ -108,7 +108,7 @@ def test_files_that_fp4c_did_not_write_are_not_replaced(fp4c, tmp_path):
         ("absent.pt2", "No such file"),
         ("broken.pt2", "Cannot read"),
         ("llama --no-onnx --data absent.txt", "No such file"),
-        ("llama --no-onnx --data blank.txt", "holds no UTF-8 text"),
+        ("llama --no-onnx --data blank.txt", "is empty"),
         ("llama --no-onnx --data utf16.txt", "Save it as UTF-8"),
         ("mlp.pt2 --data text.txt", "Pass an .npz"),
         ("mlp.pt2 --data data.csv", ".txt, .npz"),
