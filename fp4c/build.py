@@ -12,7 +12,7 @@ from fp4c import data as batches
 from fp4c import language
 from fp4c.calls import Call
 from fp4c.capture import Interface, capture
-from fp4c.errors import Error
+from fp4c.errors import Error, first_line
 from fp4c.graph import describe, modules
 from fp4c.log import Log, Record
 from fp4c.metric import Metric
@@ -59,32 +59,42 @@ def _isolated(seed: int) -> Iterator[None]:
 
 def build(source: Source, calls: list[Call] | None, origin: str, options: Options, log: Log) -> tuple[Program, Variant]:
     """Quantize the model on `calls`, which came from `origin`; with none, on text that the model writes."""
+    effort, is_given = options.effort, calls is not None
+    needs_checking = effort.distillation_steps > 0
+    wanted = effort.given_positions + effort.written_positions * (not is_given)
+    checking = batches.CHECKING_POSITIONS * needs_checking
     with _isolated(options.seed):
-        is_written = calls is None
-        if calls is None:
-            calls = _written(source, max(options.effort.fitting_positions * 5 // 4, 4096), ("input_ids",), log)
-        calls = [call.map(torch.clone) for call in calls]  # tensors made in inference mode could not be differentiated
-        graph, interface = _capture(source, calls[0], log)
-        for index, call in enumerate(calls):
-            if not interface.accepts(call):
-                raise Error(
-                    f"Batch {index} ({call}) does not fit the graph captured from batch 0 ({calls[0]}). "
-                    "Give every batch the same arguments, types and feature sizes."
-                )
-        outputs = graph(*calls[0].tensors)
-        if any(output.isnan().any() for output in outputs):
-            raise Error("The original model gives NaN on the first batch. Check its weights and the data.")
-        per_row = max(1, sum(output[:1].numel() if output.ndim else 1 for output in outputs))
-        data = batches.divide(calls, interface.accepts, per_row, origin, options.seed)
-        metric = Metric.of(interface.outputs, outputs, options.metric)
-        del outputs
+        calls = calls or _written(source, wanted + checking + batches.MEASURING_POSITIONS, ("input_ids",), log)
+        example = calls[0].map(torch.clone)
+        graph, interface = _capture(source, example, log)
+        metric, outputs_per_row = _try_out(graph, interface, calls, options)
+        pieces = batches.cut_up(calls, interface.accepts, outputs_per_row, options.seed)
+        data = batches.divide(pieces, origin, wanted, needs_checking)
+        if is_given and effort.written_positions and language.can_write(source.module):
+            # Users' traffic never matches their data, so fit on text of every kind that the model knows as well.
+            written = _written(source, effort.written_positions + checking, interface.inputs.names, log)
+            written = list(filter(interface.accepts, written))
+            for_checking = batches.take(written, checking - sum(map(batches.positions, data.checking)))
+            data.checking += for_checking
+            data.fitting += written[len(for_checking) :]
+        data.fitting = [call.map(torch.clone) for call in data.fitting]  # tensors from inference mode take no gradient
         program = Program(graph, options, data, metric, log)
-        if not is_written and options.effort.written_positions and language.can_write(source.module):
-            names = interface.inputs.names
-            written = _written(source, options.effort.written_positions, names, log)
-            data.written = [call for call in written if interface.accepts(call)]
         quantize_program(program)
-        return program, Variant(interface, calls[0], program.qdq, program.graph)
+    return program, Variant(interface, example, program.qdq, program.graph)
+
+
+def _try_out(graph: fx.GraphModule, interface: Interface, calls: list[Call], options: Options) -> tuple[Metric, int]:
+    """Check the data against the graph. Returns the metric that suits its outputs, and their size for one row."""
+    for index, call in enumerate(calls):
+        if not interface.accepts(call):
+            raise Error(
+                f"Batch {index} ({call}) does not fit the graph captured from batch 0 ({calls[0]}). "
+                "Give every batch the same arguments, types and feature sizes."
+            )
+    row = next(batches.cut(calls[0], 1, interface.accepts))
+    with row.blamed():
+        outputs = graph(*row.tensors)
+    return Metric.of(interface.outputs, outputs, options.metric), max(1, sum(map(torch.numel, outputs)))
 
 
 def _written(source: Source, tokens: int, names: tuple[str, ...], log: Log) -> list[Call]:
@@ -119,34 +129,3 @@ def rebuild(source: Source, program: Program, call: Call) -> Variant:
     if any(buffer.isnan().any() for buffer in other.graph.buffers()):
         raise Error(f"With {call}, the model uses quantized weights in a new way. Compile it with data like this call.")
     return Variant(interface, call, other.qdq, other.graph)
-
-
-def summarise(source: Source, program: Program) -> Report:
-    quantized, options = program.quantized, program.options
-    groups = {layer.name: group for group in program.groups for layer in group.layers.values()}
-    layers = []
-    for _, layer in modules(program.canonical, Linear):
-        group, fitted = groups.get(layer.name), quantized.get(layer.name)
-        if group and fitted:
-            format = fitted.weight.format.name
-            reason = "no tolerance was set" if program.tolerance is None else "within the tolerance"
-            shared = sum(buffer.nbytes for buffer in fitted.input.buffers()) * layer.weight.numel() / group.size
-            stored = shared + sum(part.nbytes for part in (fitted.weight, fitted.gain, fitted.bias) if part is not None)
-        else:
-            format = str(layer.weight.dtype).removeprefix("torch.")
-            reason = str(group.promotion) if group else program.ineligible[layer.name]
-            stored = sum(buffer.nbytes for buffer in layer.buffers())
-        bits, damage = 8 * stored / layer.weight.numel(), group.damage if group else None
-        layers.append(Layer(layer.name, format, reason, list(layer.weight.shape), bool(group), bits, damage))
-    assert program.measured is not None
-    return Report(
-        layers,
-        quality=program.measured.mean,
-        quality_error=program.measured.error,
-        metric=program.metric.name,
-        basis=program.data.basis,
-        tolerance=program.tolerance,
-        target=options.target.name,
-        bytes=storage_bytes(program.graph.buffers()),
-        original_bytes=source.bytes,
-    )

@@ -1,7 +1,8 @@
 """A model's nested arguments and outputs, as the flat lists of tensors that a graph works on."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from fp4c.errors import Error
+from fp4c.errors import Error, first_line
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,14 @@ class Call:
 
     def __str__(self) -> str:
         return ", ".join(f"{name} {list(t.shape)}" for name, t in zip(self.structure.names, self.tensors, strict=True))
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Around a run of the original model, whose failure is the data's fault."""
+        try:
+            yield
+        except (RuntimeError, IndexError) as error:
+            raise Error(f"The model fails on a batch of {self} ({first_line(error)}). Check its values.") from error
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Call":
         return Call(self.structure, [change(tensor) for tensor in self.tensors])

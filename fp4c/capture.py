@@ -13,7 +13,7 @@ from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from fp4c.calls import Call, Structure
-from fp4c.errors import Error, summary
+from fp4c.errors import Error, first_line
 from fp4c.graph import TensorType, attach, tidy
 
 SHORT = 8  # the other sizes, while one is checked at 1
@@ -46,8 +46,15 @@ class Interface:
         return (
             all(size > 1 or (size == 1 and symbol in may_be_one) for symbol, size in sizes.items())
             and all(expression.xreplace(sizes) == size for expression, size in pairs)
-            and all(bool(condition.xreplace(traced)) for condition in self.conditions)
+            and all(_holds(condition, traced) for condition in self.conditions)
         )
+
+
+def _holds(condition: sympy.Basic, sizes: dict[sympy.Symbol, sympy.Integer]) -> bool:
+    try:
+        return bool(condition.xreplace(sizes))
+    except ZeroDivisionError:
+        return False
 
 
 class _Flat(nn.Module):
@@ -79,7 +86,7 @@ def capture(model: nn.Module, example: Call) -> tuple[fx.GraphModule, Interface]
         except Error:
             raise
         except Exception as error:  # perhaps a widened axis was not a batch or a length
-            failure = summary(error)
+            failure = first_line(error)
             continue
         graph, interface = _unlift(exported), _interface(exported, example.structure, flat.seen.outputs)
         interface.may_be_one = _sizes_that_may_be_one(flat, graph, interface, call)
@@ -88,7 +95,7 @@ def capture(model: nn.Module, example: Call) -> tuple[fx.GraphModule, Interface]
     try:
         flat.run(example)
     except Exception as error:
-        raise Error(f"The model fails on {example} ({summary(error)}). Check the data's shapes and types.") from error
+        raise Error(f"The model fails on {example} ({first_line(error)}). Check the data's shapes and types.") from error
     raise Error(
         f"torch.export cannot capture the model ({failure}). "
         "Remove control flow that depends on tensor values, or compile the submodules that have none."
@@ -163,19 +170,23 @@ def _interface(exported: ExportedProgram, inputs: Structure, outputs: Structure)
 
 def _sizes_that_may_be_one(flat: _Flat, graph: fx.GraphModule, interface: Interface, call: Call) -> set[sympy.Symbol]:
     """Compare graph and model with each dynamic size cut to 1, where code such as `squeeze()` changes its meaning."""
-    found, symbols = set(), {size for shape in interface.shapes for size in shape if size.is_Symbol}
+    found, symbols = set[sympy.Symbol](), {size for shape in interface.shapes for size in shape if size.is_Symbol}
 
     def cut(limits: dict[sympy.Symbol, int]) -> Call:
         slices = [tuple(slice(limits.get(size)) for size in shape) for shape in interface.shapes]
         return Call(call.structure, [tensor[part].contiguous() for tensor, part in zip(call.tensors, slices, strict=True)])
 
-    for symbol in symbols:
-        small = cut(dict.fromkeys(symbols, SHORT) | {symbol: 1})
-        if not interface.fits([tensor.shape for tensor in small.tensors], {symbol}):
-            small = cut({symbol: 1})
+    # Sizes on one axis that are equal, such as the batch of the tokens and of their mask, are cut together.
+    pairs = zip(call.tensors, interface.shapes, strict=True)
+    places = {size: (axis, t.shape[axis]) for t, shape in pairs for axis, size in enumerate(shape)}
+    for place in {places[symbol] for symbol in symbols}:
+        ones = {symbol: 1 for symbol in symbols if places[symbol] == place}
+        small = cut(dict.fromkeys(symbols, SHORT) | ones)
+        if not interface.fits([tensor.shape for tensor in small.tensors], set(ones)):
+            small = cut(ones)
         try:
             torch.testing.assert_close(graph(*small.tensors), flat.run(small), rtol=1e-2, atol=1e-3, equal_nan=True)
         except Exception:  # a call of that size gets a graph of its own, or the model's own error
             continue
-        found.add(symbol)
+        found.update(ones)
     return found

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fp4c.errors import Error, require, summary
+from fp4c.errors import Error, first_line, require
 from fp4c.files import staged
 from fp4c.log import Log, printable
 from fp4c.quiet import quiet
@@ -159,7 +159,7 @@ def _read_run(folder: Path) -> tuple[Log, Report]:
         log, report = (json.loads((folder / name).read_bytes()) for name in (LOG, REPORT))
         return Log.from_json(log), Report.from_json(report)
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise Error(f"{folder} holds no finished run ({summary(error)}). Give the DIR of fp4c compile.") from error
+        raise Error(f"{folder} holds no finished run ({first_line(error)}). Give the DIR of fp4c compile.") from error
 
 
 def _inspect(arguments: argparse.Namespace) -> str:

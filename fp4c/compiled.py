@@ -12,16 +12,18 @@ import torch
 from torch import Tensor, fx, nn
 
 from fp4c import codegen, language
-from fp4c.build import Variant, build, rebuild, summarise
+from fp4c.build import Variant, build, rebuild
 from fp4c.calls import Call
 from fp4c.data import Data, check
 from fp4c.errors import Error, require
-from fp4c.graph import retarget
+from fp4c.graph import modules, retarget
 from fp4c.log import Log
+from fp4c.operators import Linear
 from fp4c.options import Options
 from fp4c.passes.program import Program
 from fp4c.report import Report
 from fp4c.source import Source
+from fp4c.summary import summarise
 
 MOST_VARIANTS = 64
 
@@ -48,8 +50,9 @@ class Compiled(nn.Module):
         log = Log()
         program, variant = build(self._source, calls, origin, self._options, log)
         self.log, self._report = log, summarise(self._source, program)
-        self._source.release((layer.weight for g in program.chosen for layer in g.layers.values()), variant.fused.buffers())
-        self._program = replace(program, groups=[], data=Data([], [], [], program.data.basis))
+        replaced = [layer.weight for _, layer in modules(program.original, Linear) if layer.name in program.quantized]
+        self._source.release(replaced, variant.fused.buffers())
+        self._program = replace(program, graph=variant.fused, groups=[], data=Data([], [], [], program.data.basis))
         self._add(variant)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,10 +1,11 @@
 """The user's batches, checked and divided between fitting and measuring."""
 
+import hashlib
 import inspect
 import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from fp4c.errors import Error
 MOST_BATCHES = 4096  # read from the data, which may have no end
 PIECES = 32  # few batches are cut into about this many, so that some can be held out
 MOST_OUTPUTS = 2**25  # numbers in one piece's outputs
+MEASURING_POSITIONS, CHECKING_POSITIONS = 4096, 3072  # wanted, where the data has them
 
 
 @dataclass
@@ -26,7 +28,6 @@ class Data:
     checking: list[Call]  # judges distillation, which never trains on it
     held_out: list[Call]  # seen by the validate pass alone
     basis: str  # what `held_out` is, for the report
-    written: list[Call] = field(default_factory=list)  # by a language model, to widen `fitting`
 
 
 def read(data: Any, signature: inspect.Signature, device: torch.device) -> list[Call]:
@@ -62,27 +63,34 @@ def check(call: Call, where: str) -> Call:
     return call
 
 
-def divide(calls: list[Call], accepts: Callable[[Call], bool], outputs_per_row: int, source: str, seed: int) -> Data:
-    """Hold out an eighth of the data, and set a sixteenth aside for checking."""
-    rows = sum(map(_rows, calls))
-    size = max(1, min(rows // PIECES, MOST_OUTPUTS // outputs_per_row))
-    pieces = [piece for call in calls for piece in _cut(call, size, accepts) if all(m.any() for m in piece.masks)]
+def cut_up(calls: list[Call], accepts: Callable[[Call], bool], outputs_per_row: int, seed: int) -> list[Call]:
+    """The data as distinct pieces in random order, small enough to hold some out and to keep their outputs."""
+    size = max(1, min(sum(map(_rows, calls)) // PIECES, MOST_OUTPUTS // outputs_per_row))
+    pieces = [piece for call in calls for piece in cut(call, size, accepts) if all(m.any() for m in piece.masks)]
     # A repeated batch on both sides of the divide would not be held out.
     pieces = list({_fingerprint(piece): piece for piece in pieces}.values())
     if not pieces:
         raise Error("The data's masks mark every position as padding. An attention_mask is 1 at real positions.")
-    if len(pieces) == 1:
-        return Data(pieces, [], pieces, f"one sample of {source}, which also set the scales: nothing was held out")
     random.Random(seed).shuffle(pieces)
-    held, checked = max(1, len(pieces) // 8), len(pieces) // 16
-    basis = f"{sum(map(_rows, pieces[:held]))} held-out of {sum(map(_rows, pieces))} rows of {source}"
-    return Data(pieces[held + checked :], pieces[held : held + checked], pieces[:held], basis)
+    return pieces
 
 
-def take(calls: list[Call], values: int) -> list[Call]:
-    """The first batches, up to about this many rows as a layer sees them; see `positions`."""
+def divide(pieces: list[Call], origin: str, fitting_positions: int, needs_checking: bool) -> Data:
+    """Hold out an eighth of the pieces, and more if fitting leaves some. Set a sixteenth aside for checking."""
+    if len(pieces) == 1:
+        return Data(pieces, [], pieces, f"one sample of {origin}, which also set the scales: nothing was held out")
+    held_out = take(pieces[: max(len(pieces) // 8, min(len(pieces) // 2, 2))], fitting_positions)
+    rest = pieces[len(held_out) :]
+    checking = take(rest[: len(pieces) // 16], CHECKING_POSITIONS * needs_checking)
+    fitting = take(rest[len(checking) :], fitting_positions)
+    held_out += take(rest[len(checking) + len(fitting) :], MEASURING_POSITIONS - sum(map(positions, held_out)))
+    return Data(fitting, checking, held_out, f"{sum(map(_rows, held_out))} held-out rows of {origin}")
+
+
+def take(calls: list[Call], wanted: int) -> list[Call]:
+    """The first batches, until they have this many positions."""
     totals = itertools.accumulate(map(positions, calls), initial=0)
-    return [call for call, before in zip(calls, totals, strict=False) if before < values]
+    return [call for call, before in zip(calls, totals, strict=False) if before < wanted]
 
 
 def positions(call: Call) -> int:
@@ -97,7 +105,7 @@ def _rows(call: Call) -> int:
     return next((len(tensor) for tensor in call.tensors if tensor.ndim), 1)
 
 
-def _cut(call: Call, size: int, accepts: Callable[[Call], bool]) -> Iterator[Call]:
+def cut(call: Call, size: int, accepts: Callable[[Call], bool]) -> Iterator[Call]:
     """Cut along the first axis, where the graph takes the pieces."""
     rows = _rows(call)
     pieces = [
@@ -107,5 +115,8 @@ def _cut(call: Call, size: int, accepts: Callable[[Call], bool]) -> Iterator[Cal
     yield from pieces if all(map(accepts, pieces)) else [call]
 
 
-def _fingerprint(call: Call) -> tuple[bytes, ...]:
-    return tuple(tensor.flatten().contiguous().view(torch.uint8).cpu().numpy().tobytes() for tensor in call.tensors)
+def _fingerprint(call: Call) -> bytes:
+    digest = hashlib.sha256(str(call).encode())
+    for tensor in call.tensors:
+        digest.update(tensor.flatten().contiguous().view(torch.uint8).cpu().numpy().data)
+    return digest.digest()

@@ -30,6 +30,6 @@ def choose(kind: str, name: str, table: Mapping[str, T]) -> T:
     return table[name.lower()]
 
 
-def summary(error: BaseException) -> str:
+def first_line(error: BaseException) -> str:
     """The first line of another library's error, for quoting in ours."""
     return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"

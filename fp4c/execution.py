@@ -34,7 +34,8 @@ class Run:
     def until(self, stop: fx.Node) -> "Run":
         """Run every node before `stop`."""
         for node in self.schedule.nodes[self.next : self.schedule.position[stop]]:
-            self.values[node] = self.evaluate(node)
+            if node not in self.values:  # else the caller has supplied it
+                self.values[node] = self.evaluate(node)
             for dead in self.schedule.dying[node]:
                 del self.values[dead]
             self.next += 1

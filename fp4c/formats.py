@@ -143,7 +143,7 @@ class Format:
 FORMATS = {
     format.name: format
     for format in (
-        Format("nvfp4", E2M1, 16, E4M3, (7, 6.5, 6, 5.6, 5.2, 4.7, 4.3, 4, 3.7), (6.4, 5.8, 4)),
+        Format("nvfp4", E2M1, 16, E4M3, (7, 6.5, 6, 5.6, 5.2, 4.7, 4.3, 4, 3.7), (6.4, 6, 4)),
         Format("mxfp4", E2M1, 32, E8M0, (6, 12, 3), (6, 8)),
         Format("mxfp6", E2M3, 32, E8M0, (7.5, 15), (7.5,)),
         Format("mxfp6_e3m2", E3M2, 32, E8M0, (28,), (28,)),

@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from fp4c import language, pt2
-from fp4c.errors import Error, choose, require, summary
+from fp4c.errors import Error, choose, require, first_line
 
 Model = nn.Module | ExportedProgram
 Batches = list[dict[str, Tensor]]
@@ -36,7 +36,7 @@ def load_model(name: str) -> Model:
         raise
     except Exception as error:
         raise Error(
-            f"Cannot load {name} ({summary(error)}). Give the name or folder of a Hugging Face model "
+            f"Cannot load {name} ({first_line(error)}). Give the name or folder of a Hugging Face model "
             "that has safetensors weights and needs no code of its own."
         ) from error
 
@@ -83,7 +83,7 @@ def load_data(path: Path | None, model: Model, name: str) -> Batches | None:
     except UnicodeDecodeError as error:
         raise Error(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
     except Exception as error:
-        raise Error(f"Cannot read {path} as data for {name} ({summary(error)}).") from error
+        raise Error(f"Cannot read {path} as data for {name} ({first_line(error)}).") from error
 
 
 def _text(path: Path, model: Any, name: str) -> Batches:

@@ -30,6 +30,12 @@ class _Linear(torch.autograd.Function):
         )
 
 
+def rough_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """`linear`, in bfloat16 where that is faster."""
+    dtype = rough_dtype(x.device)
+    return linear(x.to(dtype), weight.to(dtype)).to(x.dtype)
+
+
 def rough_dtype(device: torch.device) -> torch.dtype:
     """The fastest type for products whose last bits do not matter."""
     is_native = torch.cpu._is_avx512_bf16_supported() if device.type == "cpu" else device.type == "cuda"

@@ -11,7 +11,7 @@ import torch
 from onnx_ir.passes import common
 
 from fp4c.build import Variant
-from fp4c.errors import Error, summary
+from fp4c.errors import Error, first_line
 from fp4c.files import staged
 from fp4c.graph import type_of
 from fp4c.onnx_lowering import lower
@@ -84,4 +84,4 @@ def _check_it_loads(file: Path) -> None:
     try:
         onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # its errors share no narrower base
-        raise Error(f"onnxruntime cannot run the model ({summary(error)}). Try it in float32.") from error
+        raise Error(f"onnxruntime cannot run the model ({first_line(error)}). Try it in float32.") from error

@@ -15,7 +15,7 @@ from torch.export import Dim
 
 from fp4c.build import Variant
 from fp4c.capture import Interface
-from fp4c.errors import Error, summary
+from fp4c.errors import Error, first_line
 from fp4c.graph import attach, duplicate, modules, retarget, tidy, type_of
 from fp4c.onnx_lowering import DOMAIN, OPSET, Product
 from fp4c.operators import Linear, dequantize
@@ -46,7 +46,7 @@ def trace(variant: Variant) -> tuple[ir.Model, dict[ir.Node, Product]]:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
-        raise Error(f"The model has no ONNX form ({summary(cause)}). Rewrite that operator with others.") from error
+        raise Error(f"The model has no ONNX form ({first_line(cause)}). Rewrite that operator with others.") from error
     assert program is not None
     _name_axes(program.model.graph, variant)
     _name_values(program.model.graph, interface)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from fp4c.formats import Format
-from fp4c.matmul import linear
+from fp4c.matmul import linear, rough_linear
 from fp4c.quantizer import Blocks, QuantizedTensor, round_blocks
 
 # How an epilogue's operand lines up with the [M, N] accumulator: one number, one per column, or one per element.
@@ -37,6 +37,11 @@ class Linear(nn.Module):
         y = linear(x, self.weight)
         return y if self.bias is None else y.add_(self.bias)
 
+    def roughly(self, x: Tensor) -> Tensor:
+        """For gathering statistics, where the last bits do not matter."""
+        y = rough_linear(x, self.weight)
+        return y if self.bias is None else y.add_(self.bias)
+
     def extra_repr(self) -> str:
         return f"{self.name!r}, {list(self.weight.shape)}"
 
@@ -44,7 +49,8 @@ class Linear(nn.Module):
 class InputQuantizer(nn.Module):
     """Rounds `(x[..., channels] - mean) * balance`, in float32. Each of the three terms may be absent.
 
-    `channels` may repeat a channel. Nothing here depends on another row of `x`.
+    `channels` is a permutation. The rounding error of the first `carried` channels, a whole number of blocks, is
+    rounded too and put in front, so the result is that much wider. Nothing depends on another row of `x`.
     """
 
     tensor_scale: Tensor
@@ -60,9 +66,10 @@ class InputQuantizer(nn.Module):
         channels: Tensor | None = None,
         mean: Tensor | None = None,
         balance: Tensor | None = None,
+        carried: int = 0,
     ) -> None:
         super().__init__()
-        self.format, self.peaks = format, tuple(peaks)
+        self.format, self.peaks, self.carried = format, tuple(peaks), carried
         for name, value in {"tensor_scale": tensor_scale, "channels": channels, "mean": mean, "balance": balance}.items():
             self.register_buffer(name, value)
 
@@ -75,10 +82,20 @@ class InputQuantizer(nn.Module):
         return x if self.balance is None else x * self.balance.float()
 
     def forward(self, x: Tensor) -> Blocks:
-        return round_blocks(self.transform(x), self.format, self.tensor_scale, self.peaks)
+        return self.round(self.transform(x))
+
+    def round(self, x: Tensor) -> Blocks:
+        blocks = round_blocks(x, self.format, self.tensor_scale, self.peaks)
+        if not self.carried:
+            return blocks
+        count = self.carried // blocks.elements.shape[-1]
+        kept = (blocks.elements[..., :count, :] * blocks.scales[..., :count, :]).flatten(-2) * self.tensor_scale
+        errors = round_blocks(x[..., : self.carried] - kept, self.format, self.tensor_scale)
+        elements, scales = torch.cat([errors.elements, blocks.elements], -2), torch.cat([errors.scales, blocks.scales], -2)
+        return Blocks(self.format, elements, scales, self.tensor_scale, self.carried + blocks.width)
 
     def extra_repr(self) -> str:
-        return ", ".join([self.format.name, f"peaks={self.peaks}", *(name for name, _ in self.named_buffers())])
+        return ", ".join([self.format.name, f"peaks={self.peaks}", *(name for name, _ in self.named_buffers()), f"carried={self.carried}"])
 
 
 def dequantize(quantized: Blocks | QuantizedTensor) -> Tensor:

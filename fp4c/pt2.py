@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 from torch.export.pt2_archive import PT2ArchiveReader
 from torch.export.pt2_archive._package import load_pt2
 
-from fp4c.errors import Error, require, summary
+from fp4c.errors import Error, first_line, require
 
 PROGRAM, EXAMPLE = "models/model.json", "data/sample_inputs/model.pt"
 INDEXES = ("data/weights/model_weights_config.json", "data/constants/model_constants_config.json")
@@ -54,7 +54,7 @@ def load(path: Path) -> ExportedProgram:
     except Error:
         raise
     except Exception as error:
-        raise Error(f"Cannot read {path} ({summary(error)}). Write it with torch.export.save.") from error
+        raise Error(f"Cannot read {path} ({first_line(error)}). Write it with torch.export.save.") from error
 
 
 def _danger(archive: PT2ArchiveReader) -> str | None:

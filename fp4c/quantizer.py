@@ -66,13 +66,17 @@ class QuantizedTensor(nn.Module):
     def dequantize(self) -> Tensor:
         return self.unpack().dequantize().to(self.dtype)
 
+    def times(self, factor: Tensor) -> "QuantizedTensor":
+        tensor_scale = self.tensor_scale * factor
+        return QuantizedTensor(self.format, self.values, self.scales, tensor_scale, self.shape[-1], self.dtype)
+
     def extra_repr(self) -> str:
         return f"{self.format.name}, {list(self.shape)}"
 
 
 def block_scales(blocks: Tensor, format: Format, peaks: Sequence[float]) -> Tensor:
     """For each block, the storable scale that maps its largest value to whichever of `peaks` gives the least error."""
-    amax = blocks.abs().amax(-1, keepdim=True)
+    amax = blocks.abs().view(torch.int32).amax(-1, keepdim=True).view(torch.float32)  # integers reduce twice as fast
     best, *others = (format.scale.round_scale(amax / peak) for peak in peaks)
     if not others:
         return best
@@ -90,7 +94,7 @@ def block_scales(blocks: Tensor, format: Format, peaks: Sequence[float]) -> Tens
 def round_blocks(tensor: Tensor, format: Format, tensor_scale: Tensor, peaks: Sequence[float] = ()) -> Blocks:
     """Round along the last axis. With no `peaks`, a block's largest value maps to the largest element."""
     block = format.block or tensor.shape[-1]
-    blocks = pad_to_multiple(tensor.float() / tensor_scale, block).unflatten(-1, (-1, block))
+    blocks = pad_to_multiple(tensor.float().contiguous() / tensor_scale, block).unflatten(-1, (-1, block))
     scales = block_scales(blocks, format, peaks or [format.element.largest])
     return Blocks(format, format.element.round_(blocks.div_(scales)), scales, tensor_scale, tensor.shape[-1])
 

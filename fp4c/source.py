@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
-from fp4c.errors import Error, summary
+from fp4c.errors import Error, first_line
 from fp4c.language import switch_cache_off
 
 
@@ -28,7 +28,7 @@ class Source:
         try:
             self.module = copy.deepcopy(module).requires_grad_(False)
         except Exception as error:
-            raise Error(f"The model cannot be copied ({summary(error)}). Remove what copy.deepcopy refuses.") from error
+            raise Error(f"The model cannot be copied ({first_line(error)}). Remove what copy.deepcopy refuses.") from error
         self.was_training = any(part.training for part in module.modules()) and not isinstance(module, fx.GraphModule)
         for part in self.module.modules():
             part.training = False  # an exported program refuses eval()

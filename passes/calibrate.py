@@ -1,13 +1,37 @@
+"""Choose each group's input transform and scales, and round its weights."""
+
 import torch
-from fp4c.quantizer import quantize
+
+from fp4c.fitting.groups import Group
+from fp4c.fitting.sweep import Sweep
+from fp4c.fitting.transform import allot_carried, design_quantizer
+from fp4c.log import Record, progress
 from fp4c.operators import InputQuantizer
-from fp4c.fitting.groups import QuantizedLayer
-def calibrate(program, log):
-    f=program.options.format
-    for g in program.chosen:
-        K=next(iter(g.layers.values())).weight.shape[1]
-        ch=torch.cat([torch.arange(K),torch.arange(K)[:32]]).short()
-        q=InputQuantizer(f,f.input_peaks,f.tensor_scale(torch.tensor(100.)),ch,torch.zeros(len(ch)).bfloat16(),torch.ones(len(ch)).bfloat16())
-        for l in g.layers.values():
-            w=l.weight.float()[:,ch.long()]/ch.long().bincount()[ch.long()]
-            program.quantized[l.name]=QuantizedLayer(q,quantize(w,f.name),torch.ones(len(w)).bfloat16(),l.bias)
+from fp4c.passes.program import Program
+
+
+def calibrate(program: Program, log: Record) -> None:
+    if program.quantized:
+        log.note("the groups that are left keep their fit")
+        return
+    options, groups = program.options, program.chosen
+    format, effort = options.format, options.effort
+    carried = allot_carried(groups, format) if effort.carry and not options.portable else {}
+    sweep = Sweep(program.canonical, program.data.fitting, not options.portable, effort)
+    for group in progress(groups, "calibrate"):
+        if options.portable:
+            quantizer = InputQuantizer(format, [format.element.largest], torch.ones(()))
+        else:
+            quantizer = design_quantizer(group.statistics, format, carried.get(group, 0), effort)
+        program.quantized.update(sweep.fit(group, quantizer))
+        log.did(f"fitted on {group.statistics.positions} positions", group.name)
+        _note_weak_data(group, log)
+    if any(carried.values()):
+        log.did(f"{sum(carried.values())} sensitive channels carry their rounding error in a second channel")
+
+
+def _note_weak_data(group: Group, log: Record) -> None:
+    if group.statistics.positions < group.width:
+        log.note("fewer positions than channels, so it stays close to plain rounding; pass more data", group.name)
+    if group.statistics.has_constant_channels:
+        log.note("some input channels never varied, and are treated as if they could", group.name)

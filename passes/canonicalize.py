@@ -45,7 +45,7 @@ def canonicalize(program: Program, log: Record) -> None:
                 layer.name += f"#{uses[layer.name]}"
             log.did(f"{node.target} became Linear", layer.name)
             _replace(graph, node, layer)
-    program.graph = program.canonical = tidy(graph)
+    program.graph = program.canonical = program.original = tidy(graph)
 
 
 def _drop_idle_nodes(graph: fx.GraphModule) -> int:

@@ -5,7 +5,7 @@ import heapq
 import torch
 from torch import fx, nn
 
-from fp4c.elementwise import is_supported
+from fp4c.elementwise import MOST_TILES, is_supported
 from fp4c.graph import add_constant, attach, duplicate, tidy, type_of
 from fp4c.log import Record
 from fp4c.operators import Gemm, OperandKind, dequantize
@@ -60,9 +60,16 @@ def _refusal(node: fx.Node, region: list[fx.Node]) -> str | None:
     result = node.meta["type"]
     if result.dtype not in FLOATS or result.shape != region[0].meta["type"].shape:
         return f"{node.target} changes the shape or leaves floating point"
-    if any(source not in region and _kind(source, region[0]) is None for source in node.all_input_nodes):
+    kinds = [_kind(operand, region[0]) for operand in _operands([*region, node])]
+    if kinds.count("tile") > MOST_TILES:
+        return f"it already reads {MOST_TILES} whole tiles"
+    if None in kinds:
         return f"an operand of {node.target} is not a scalar, a value per channel or a whole tile"
     return f"it holds {MOST_OPERATORS} operators" if len(region) > MOST_OPERATORS else None
+
+
+def _operands(region: list[fx.Node]) -> list[fx.Node]:
+    return list(dict.fromkeys(s for node in region[1:] for s in node.all_input_nodes if s not in region))
 
 
 def _kind(operand: fx.Node, product: fx.Node) -> OperandKind | None:
@@ -80,7 +87,7 @@ def _replace(graph: fx.GraphModule, region: list[fx.Node]) -> fx.Node:
     product, last = region[0], region[-1]
     blocks, packed = (argument.args[0] for argument in product.args)
     weight, name = getattr(graph, packed.target), product.meta["name"]
-    operands = list(dict.fromkeys(s for node in region[1:] for s in node.all_input_nodes if s not in region))
+    operands = _operands(region)
 
     epilogue = fx.Graph()
     accumulator, alpha = epilogue.placeholder("acc"), epilogue.placeholder("alpha")

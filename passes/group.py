@@ -37,7 +37,7 @@ def group(program: Program, log: Record) -> None:
         )
     order = {node: index for index, node in enumerate(flow)}
     for source, nodes in readers.items():
-        found = Group(source, {node: layers[node] for node in nodes}, _residual(nodes, order))
+        found = Group(program.graph, source, nodes, _residual(nodes, order))
         program.groups.append(found)
         adds = ", adding to a residual stream" if found.residual else ""
         log.did(f"group of {len(nodes)} on one input{adds}", found.name)

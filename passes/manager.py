@@ -53,7 +53,8 @@ def verify(graph: fx.GraphModule) -> None:
         elif node.target is dequantize:
             legal = isinstance(held(node.args[0]), InputQuantizer | QuantizedTensor)
         elif isinstance(module, Linear):
-            legal = (node.meta["type"].shape[-1], node.args[0].meta["type"].shape[-1]) == tuple(module.weight.shape)
+            sizes = (node.meta["type"].shape[-1], node.args[0].meta["type"].shape[-1])
+            legal = all(size == n or not size.is_Integer for size, n in zip(sizes, module.weight.shape, strict=True))
         elif isinstance(module, Gemm):
             source, steps = held(node.args[0]), list(module.epilogue.graph.nodes)[len(node.args) : -1]
             legal = (

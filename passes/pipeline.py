@@ -4,6 +4,8 @@ from fp4c.passes import manager
 from fp4c.passes.assign import assign
 from fp4c.passes.calibrate import calibrate
 from fp4c.passes.canonicalize import canonicalize
+from fp4c.passes.distil import distil
+from fp4c.passes.fold import fold, refold
 from fp4c.passes.fuse import fuse
 from fp4c.passes.group import group
 from fp4c.passes.insert_qdq import insert_qdq
@@ -11,11 +13,11 @@ from fp4c.passes.program import Program
 from fp4c.passes.sensitivity import sensitivity
 from fp4c.passes.validate import validate
 
-ANALYSIS = [canonicalize, group, sensitivity]
+ANALYSIS = [canonicalize, group, sensitivity, fold]
 # Repeated until the tolerance holds. Each round after the first leaves more groups unquantized.
-ROUND = [assign, calibrate, insert_qdq, fuse, validate]
+ROUND = [assign, calibrate, distil, insert_qdq, fuse, validate]
 # Carries a finished program's layers over to a graph captured for another kind of call.
-REUSE = [canonicalize, insert_qdq, fuse]
+REUSE = [canonicalize, refold, insert_qdq, fuse]
 
 
 def quantize_program(program: Program) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from torch import fx
+from torch import Tensor, fx
 
 from fp4c.data import Data
 from fp4c.fitting.groups import Group, QuantizedLayer
@@ -18,7 +18,7 @@ class Measurement:
 
     @property
     def bound(self) -> float:
-        """What the tolerance is held against: the one-sided 95% limit of the mean."""
+        """What the tolerance is held against: the mean, with an allowance for sampling error."""
         return self.mean + 1.645 * self.error
 
 
@@ -30,10 +30,12 @@ class Program:
     metric: Metric
     log: Log
     canonical: fx.GraphModule = field(init=False)  # the original's meaning, which groups point into
+    original: fx.GraphModule = field(init=False)  # `canonical` before anything was folded into its weights
     qdq: fx.GraphModule = field(init=False)
     groups: list[Group] = field(default_factory=list)
     ineligible: dict[str, str] = field(default_factory=dict)  # reasons, by layer name
     quantized: dict[str, QuantizedLayer] = field(default_factory=dict)  # by layer name
+    folded: dict[frozenset[str], Tensor] = field(default_factory=dict)  # input scales, by the names of a group
     measured: Measurement | None = None
 
     @property

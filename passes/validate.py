@@ -10,10 +10,11 @@ from fp4c.passes.program import Measurement, Program
 
 def validate(program: Program, log: Record) -> None:
     metric = program.metric
-    values = [
-        metric.measure(call, program.canonical(*call.tensors), program.graph(*call.tensors))
-        for call in progress(program.data.held_out, "validate")
-    ]
+    values = []
+    for call in progress(program.data.held_out, "validate"):
+        with call.blamed():
+            original = program.original(*call.tensors)
+        values.append(metric.measure(call, original, program.graph(*call.tensors)))
     if not all(map(math.isfinite, values)):
         raise Error(f"The {metric.name} is not finite on held-out data. Check the model's outputs for NaN or overflow.")
     error = statistics.stdev(values) / len(values) ** 0.5 if len(values) > 1 else 0.0

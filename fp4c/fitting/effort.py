@@ -1,18 +1,29 @@
-"""How much work each `effort` spends. Amounts of data are in positions: the rows that a layer sees."""
+"""How much work each `effort` spends, and on which techniques."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Effort:
-    sensitivity_positions: int
-    fitting_positions: int
-    written_positions: int  # of text that a language model writes, to mix with the user's
-    distillation_steps: int = 0
+    """Amounts of data are in positions: the rows that a layer sees, which for text are tokens."""
+
+    given_positions: int  # the most of the user's data to fit on
+    written_positions: int  # of text that a language model writes, to fit on as well
+    distillation_steps: int
+    # Every effort uses all of these. They are here for benchmarks/quality.py, which takes them out one at a time.
+    weigh_positions: bool = True
+    centre: bool = True
+    balance: bool = True
+    carry: bool = True
+    search_input_scales: bool = True
+    search_weight_scales: bool = True
+    compensate: bool = True
+    drift_step: float = 0.25
+    unbias: bool = True
 
 
 EFFORTS = {
-    "fast": Effort(1024, 8192, 0),
-    "default": Effort(4096, 16384, 8192, 64),
-    "max": Effort(16384, 65536, 65536, 512),
+    "fast": Effort(4096, 4096, 0),
+    "default": Effort(16384, 8192, 48),
+    "max": Effort(65536, 32768, 288),
 }

@@ -1,9 +1,10 @@
 """What fitting works on, and what it produces."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor, fx
 
+from fp4c.fitting.statistics import Statistics
 from fp4c.operators import InputQuantizer, Linear
 from fp4c.quantizer import QuantizedTensor
 
@@ -12,15 +13,26 @@ from fp4c.quantizer import QuantizedTensor
 class Group:
     """The layers that read one tensor. They share a format, both tensor scales and one rounding of that tensor."""
 
+    graph: fx.GraphModule
     source: fx.Node
-    layers: dict[fx.Node, Linear]
+    nodes: list[fx.Node]
     residual: fx.Node | None  # the tensor that the output is added to
+    statistics: Statistics = field(default_factory=Statistics)
     damage: float = 0.0  # the estimated distance from the original if this group alone were rounded plainly
     promotion: str | None = None  # why it stays in the original precision, if it does
 
     @property
+    def layers(self) -> dict[fx.Node, Linear]:
+        """Looked up each time, since folding replaces them."""
+        return {node: getattr(self.graph, node.target) for node in self.nodes}
+
+    @property
     def name(self) -> str:
         return next(iter(self.layers.values())).name
+
+    @property
+    def width(self) -> int:
+        return next(iter(self.layers.values())).weight.shape[1]
 
     @property
     def size(self) -> int:
@@ -35,3 +47,4 @@ class QuantizedLayer:
     weight: QuantizedTensor
     gain: Tensor | None
     bias: Tensor | None
+    spread: Tensor  # of each output about its mean; not stored in the model

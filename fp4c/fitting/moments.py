@@ -1,0 +1,81 @@
+"""Weighted means and second moments of a group's input and output."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp4c.matmul import linear, rough_linear
+
+FEWEST_ROWS = 1024  # in one product; with fewer, adding its result up would cost more than computing it
+
+
+class Sample(NamedTuple):
+    """One batch at one group, as matrices without padding."""
+
+    z: Tensor  # the quantized model's input, rounded
+    y: Tensor  # the original model's output, without bias
+    weights: Tensor  # of the positions
+    drift: Tensor  # what the quantized model's residual stream lacks; no columns where there is no such stream
+
+
+@dataclass
+class Moments:
+    """`a_b` is the mean of a[i] * b[j]; for `y_y` and `drift_y`, only where i = j."""
+
+    positions: int
+    z: Tensor
+    y: Tensor
+    drift: Tensor
+    z_z: Tensor
+    y_z: Tensor
+    drift_z: Tensor
+    y_y: Tensor
+    drift_y: Tensor
+
+    @staticmethod
+    def of(samples: Iterable[Sample], device: torch.device) -> "Moments":
+        positions, sums = 0, list[Tensor]()
+        for sample in _joined(samples):
+            z, y, weights, drift = (part.to(device, torch.float32) for part in sample)
+            weighted, none = (z * weights[:, None]).T, z.new_zeros(1)
+            has_drift = drift.shape == y.shape
+            terms = [
+                weights.sum(),
+                weighted.sum(1),
+                weights @ y,
+                weights @ drift if has_drift else none,
+                linear(z.T, weighted),
+                linear(y.T, weighted),
+                rough_linear(drift.T, weighted) if has_drift else none,
+                weights @ y.square(),
+                weights @ (drift * y) if has_drift else none,
+            ]
+            positions += len(z)
+            sums = [total + term for total, term in zip(sums, terms, strict=True)] if sums else terms
+        return Moments(positions, *(total / sums[0] for total in sums[1:]))
+
+    def centred(self) -> "Moments":
+        """With covariances for second moments."""
+        return replace(
+            self,
+            z_z=self.z_z - self.z.outer(self.z),
+            y_z=self.y_z - self.y.outer(self.z),
+            drift_z=self.drift_z - self.drift.outer(self.z),
+            y_y=self.y_y - self.y.square(),
+            drift_y=self.drift_y - self.drift * self.y,
+        )
+
+
+def _joined(samples: Iterable[Sample]) -> Iterator[Sample]:
+    waiting, rows = [], 0
+    for sample in samples:
+        waiting.append(sample)
+        rows += len(sample.z)
+        if rows >= FEWEST_ROWS:
+            yield Sample(*map(torch.cat, zip(*waiting, strict=True)))
+            waiting, rows = [], 0
+    if waiting:
+        yield Sample(*map(torch.cat, zip(*waiting, strict=True)))

@@ -1,0 +1,96 @@
+"""Fitting one group: the weights that best turn its rounded input into the original model's output."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from fp4c.fitting.effort import Effort
+from fp4c.fitting.groups import Group, QuantizedLayer
+from fp4c.fitting.moments import Moments
+from fp4c.fitting.rounding import round_weight
+from fp4c.fitting.statistics import trust, typical
+from fp4c.matmul import linear
+from fp4c.operators import InputQuantizer
+from fp4c.quantizer import Blocks
+
+DRIFT_DAMPING, ROUNDING_DAMPING = 0.1, 0.01  # shares of a typical channel's energy
+MOST_GAIN = 1.25
+
+
+def fit_group(
+    group: Group, quantizer: InputQuantizer, moments: Moments, may_add_bias: bool, effort: Effort
+) -> dict[str, QuantizedLayer]:
+    layers = list(group.layers.values())
+    start, offset = _exact_weight(torch.cat([layer.weight for layer in layers]).to(moments.z), quantizer)
+    has_bias = may_add_bias or all(layer.bias is not None for layer in layers)
+    m = moments.centred() if has_bias else moments
+    # With few positions for the channels, correlations are mostly chance. Distrusting them leads to plain rounding.
+    doubt, belief = len(m.z) / m.positions, trust(m.positions)
+    noise = 1e-4 * moments.z_z.diagonal()  # more than float32 sums can take from positive definiteness
+
+    # Move part of the way to the least-squares weights, which undo some of the error that earlier layers pass on.
+    factor = torch.linalg.cholesky(_damped(m.z_z, DRIFT_DAMPING + 2 * doubt, noise)).float()
+    unexplained = m.y_z + m.drift_z - linear(start, m.z_z)
+    weight = start + effort.drift_step * torch.cholesky_solve(unexplained.T, factor).T
+
+    # Least squares and scale searches both shrink the output a little. That adds up over layers as noise does not.
+    unbiased = belief if effort.unbias else 0
+    weight = weight * _row_gains(weight, m)[:, None] ** unbiased
+    moment = _damped(m.z_z, ROUNDING_DAMPING + doubt / 2, noise)
+    format = quantizer.format
+    peaks = format.weight_peaks if effort.search_weight_scales else [format.element.largest]
+    blocks = round_weight(weight, moment if effort.compensate else moment.diag().diag(), format, peaks)
+    gain = (_common_gain(blocks.dequantize(), m) / _common_gain(weight, m)) ** unbiased
+    blocks = replace(blocks, tensor_scale=blocks.tensor_scale * gain)
+
+    shifts = torch.lerp(offset, m.y + m.drift - blocks.dequantize() @ m.z, belief)
+    spreads = m.y_y.clamp(min=0).sqrt()
+    fitted, sizes, home = {}, [len(layer.weight) for layer in layers], layers[0].weight.device
+    parts = (tensor.to(home).split(sizes) for tensor in (blocks.elements, blocks.scales, shifts, spreads))
+    for layer, elements, scales, shift, spread in zip(layers, *parts, strict=True):
+        packed = Blocks(blocks.format, elements, scales, blocks.tensor_scale.to(home), blocks.width).pack()
+        if layer.bias is None:
+            bias = shift.bfloat16() if may_add_bias else None
+        else:
+            bias = (layer.bias + has_bias * shift).to(layer.bias.dtype)
+        fitted[layer.name] = QuantizedLayer(quantizer, packed, None, bias, spread)
+    return fitted
+
+
+def _exact_weight(weight: Tensor, quantizer: InputQuantizer) -> tuple[Tensor, Tensor]:
+    """The weight and bias that would give the original's output if the quantizer did not round."""
+    if quantizer.channels is not None:
+        weight = weight[:, quantizer.channels.to(weight.device).long()]
+    offset = weight.new_zeros(len(weight)) if quantizer.mean is None else weight @ quantizer.mean.to(weight)
+    if quantizer.balance is not None:
+        weight = weight / quantizer.balance.to(weight)
+    return torch.cat([weight[:, : quantizer.carried], weight], 1), offset
+
+
+def _damped(moment: Tensor, share: float, noise: Tensor) -> Tensor:
+    damped = moment.double()
+    damped.diagonal().add_(share * typical(moment.diagonal().clamp(min=0)) + noise)
+    return damped
+
+
+def _covariances(weight: Tensor, m: Moments) -> tuple[Tensor, Tensor, Tensor]:
+    """Each output's covariance with the original's: as it should be, as `weight` makes it, and a small amount."""
+    return m.y_y + m.drift_y, (weight * m.y_z).sum(1), 0.3 * m.y_y.median().clamp(min=0) + 1e-30
+
+
+def _ratio(wanted: Tensor, got: Tensor) -> Tensor:
+    return torch.where(got > 0, wanted / got, 1).clamp(1 / MOST_GAIN, MOST_GAIN)
+
+
+def _common_gain(weight: Tensor, m: Moments) -> Tensor:
+    """The one factor that gives the outputs a slope of 1 against the original's."""
+    wanted, got, small = _covariances(weight, m)
+    share = small / (m.y_y.clamp(min=0) + small)
+    return _ratio(wanted @ share, got @ share)
+
+
+def _row_gains(weight: Tensor, m: Moments) -> Tensor:
+    """The same for each output apart. One that hardly varies follows the rest."""
+    wanted, got, small = _covariances(weight, m)
+    return _ratio(wanted + small * _common_gain(weight, m), got + small)

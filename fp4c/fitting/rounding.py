@@ -1,0 +1,79 @@
+"""Error-compensated rounding of weights (GPTQ), with a search over each block's scale."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fp4c.formats import Format
+from fp4c.matmul import linear
+from fp4c.packing import pad_to_multiple
+from fp4c.quantizer import Blocks
+
+GROWTH = 1.75  # compensation can enlarge a weight, so the tensor scale leaves this much room
+SPAN = 128  # columns whose errors are passed on in one product
+
+
+def round_weight(weight: Tensor, moment: Tensor, format: Format, peaks: Sequence[float]) -> Blocks:
+    """Round [N, K] `weight` to keep its output close on inputs whose positive definite second moment is `moment`.
+
+    Columns are rounded in turn, heaviest first, and each one's error is passed to those not yet rounded.
+    """
+    width, block = weight.shape[1], format.block or 16
+    tensor_scale = format.tensor_scale(weight.abs().max() * GROWTH)
+    columns = pad_to_multiple(weight / tensor_scale, block).T
+    moment = torch.block_diag(moment, torch.eye(len(columns) - width).to(moment) * moment.diagonal().min())
+    order = _heaviest_first(moment.diagonal(), block)
+    columns, (feedback, stiffness) = columns[order], _factor(moment[order][:, order])
+    divisors, row_amax = columns.new_tensor(peaks)[:, None], columns.abs().amax(0)
+
+    elements, errors, scales = torch.empty_like(columns), torch.empty_like(columns), []
+    for start in range(0, len(columns), block):
+        here, span = slice(start, start + block), start // SPAN * SPAN
+        if start == span:
+            wanted = columns[span : span + SPAN] + _product(feedback[span : span + SPAN, :span], errors[:span])
+        target = torch.addmm(wanted[start - span :][:block], feedback[here, span:start], errors[span:start])
+        candidates = format.scale.round_scale((target.abs().amax(0) if format.block else row_amax) / divisors)
+        elements[here], scale = _round_block(target, columns[here], candidates, feedback[here, here], stiffness[here], format)
+        errors[here] = columns[here] - elements[here] * scale
+        scales.append(scale)
+
+    rounded = elements[order.argsort()].T.contiguous()
+    if not format.block:
+        return Blocks(format, rounded[:, None, :width], scales[0][:, None, None], tensor_scale, width)
+    ordered = torch.stack(scales, 1)[:, order[::block].argsort()]
+    return Blocks(format, rounded.unflatten(1, (-1, block)), ordered[..., None], tensor_scale, width)
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor | float:
+    return linear(left.contiguous(), right.T) if len(right) else 0.0
+
+
+def _heaviest_first(energy: Tensor, block: int) -> Tensor:
+    """An order of columns that keeps each block together."""
+    blocks = energy.view(-1, block)
+    inside = blocks.argsort(dim=1, descending=True, stable=True)
+    inside += torch.arange(len(blocks), device=energy.device)[:, None] * block
+    return inside[blocks.sum(1).argsort(descending=True, stable=True)].flatten()
+
+
+def _factor(moment: Tensor) -> tuple[Tensor, Tensor]:
+    """Write the loss of errors e as sum(stiffness * (e + feedback @ e)^2), with `feedback` strictly lower triangular."""
+    upper = torch.linalg.cholesky(moment.flip(0, 1)).flip(0, 1)
+    pivots = upper.diagonal()
+    return (upper / pivots).T.tril(-1).float().contiguous(), (pivots / pivots.max()).square().float()
+
+
+def _round_block(
+    target: Tensor, original: Tensor, candidates: Tensor, feedback: Tensor, stiffness: Tensor, format: Format
+) -> tuple[Tensor, Tensor]:
+    """Round a [block, N] target under each of [C, N] candidate scales at once, and keep each row's best."""
+    wanted, exact = ((part[:, None] / candidates).flatten(1) for part in (target, original))
+    elements = torch.empty_like(wanted)
+    for j in range(len(target)):
+        wanted[j].addmv_(exact[:j].T, feedback[j, :j])
+        exact[j].sub_(format.element.round_(elements[j].copy_(wanted[j])))  # from here on, that column's error
+    loss = (stiffness @ wanted.sub_(elements).square_()).view_as(candidates) * candidates.square()
+    best = loss.min(0).indices[None]
+    chosen = elements.view(-1, *candidates.shape).gather(1, best.expand(len(target), 1, -1))
+    return chosen[:, 0], candidates.gather(0, best)[0]

@@ -1,0 +1,82 @@
+"""How much each position and each input channel of a group matters to the model's output."""
+
+import torch
+from torch import Tensor
+
+CAP = 4  # a position counts as if its norm were at most this many times the median
+SILENT = 1e-4  # of a typical channel's energy
+PRIOR_POSITIONS = 32  # with fewer than about this many, what the data says is mostly set aside
+
+
+def trust(positions: int) -> float:
+    return (positions / (positions + PRIOR_POSITIONS)) ** 2
+
+
+def typical(energies: Tensor) -> Tensor:
+    """The median over the channels that are not silent. It is above zero."""
+    live = energies[energies > SILENT**2 * energies.mean()]
+    return (live.median() if len(live) else energies.new_zeros(())).clamp(min=1e-24)
+
+
+def capping(rows: Tensor) -> Tensor:
+    """A factor for each row's energy. A few positions are enormous, and would otherwise own every statistic."""
+    energy = rows.square().sum(1)
+    limit = CAP**2 * energy.median()
+    return torch.where((energy > limit) & (limit > 0), limit / energy, 1)
+
+
+class Statistics:
+    """Sums over batches of a group's input x, and of the gradient g of `Metric.probe` with respect to it.
+
+    Noise n added to x then costs about sum((g * n)^2), so a position counts in proportion to its gradient's energy.
+    """
+
+    def __init__(self) -> None:
+        self.batches: list[tuple[Tensor, Tensor]] = []  # each position's capping and gradient energy
+        self.weight = self.first = self.second = self.gradient = torch.zeros((), dtype=torch.float64)
+
+    def add(self, x: Tensor, gradient: Tensor) -> None:
+        x, squared = x.float(), gradient.float().square()
+        cap, pull = capping(x), squared.sum(1)
+        weights, energy = cap * pull, x.square()
+        self.batches.append((cap, pull))
+        self.weight = self.weight + weights.double().sum()
+        self.first = self.first + (weights @ x).double()
+        self.second = self.second + (weights @ energy).double()
+        self.gradient = self.gradient + (cap * energy.sum(1) @ squared).double()
+
+    @property
+    def positions(self) -> int:
+        return sum(len(cap) for cap, _ in self.batches)
+
+    def position_weights(self, by_gradient: bool) -> list[Tensor]:
+        """For each batch. One draw of the gradient is noisy, so every position keeps a floor."""
+        mean = self.weight.item() / self.positions
+        share = 1 / mean if by_gradient and mean > 1e-30 else 0
+        return [cap / 2 + share * pull for cap, pull in self.batches]
+
+    @property
+    def mean(self) -> Tensor:
+        return (self.first / self.weight.clamp(min=1e-300) * trust(self.positions)).float()
+
+    @property
+    def has_constant_channels(self) -> bool:
+        return bool((self.second * self.weight <= self.first.square() * (1 + 1e-5)).any())
+
+    def energy(self, centre: Tensor | float) -> Tensor:
+        """Of each channel about `centre`, weighted by position, for an average batch."""
+        total = self.second - 2 * centre * self.first + centre * centre * self.weight
+        return self._steadied(total.clamp(min=0) / len(self.batches), floor=0.1)
+
+    @property
+    def importance(self) -> Tensor:
+        """Each channel's share of the gradient's energy."""
+        steadied = self._steadied(self.gradient, floor=0.05)
+        return steadied / steadied.sum()
+
+    def _steadied(self, values: Tensor, floor: float) -> Tensor:
+        """A channel that was quiet on this data may not be on the user's traffic, so none is trusted to be."""
+        usual = typical(values)
+        values = torch.where(values > SILENT * usual, values + floor * usual, usual)
+        belief = trust(self.positions)
+        return (values**belief * values.mean() ** (1 - belief)).float()

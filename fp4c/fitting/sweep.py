@@ -1,0 +1,63 @@
+"""The original and the partly quantized model, run side by side from one group to the next."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, fx
+
+from fp4c.calls import Call
+from fp4c.execution import Run, Schedule
+from fp4c.fitting.effort import Effort
+from fp4c.fitting.groups import Group, QuantizedLayer
+from fp4c.fitting.moments import Moments, Sample
+from fp4c.fitting.regression import fit_group
+from fp4c.fitting.statistics import capping
+from fp4c.fitting.transform import input_tensor_scale
+from fp4c.matmul import rough_dtype, rough_linear
+from fp4c.operators import InputQuantizer, Linear
+
+
+class Sweep:
+    """Each node runs once a batch in each model, so time is linear in depth. Groups must come in the graph's order."""
+
+    def __init__(self, graph: fx.GraphModule, calls: Sequence[Call], may_add_bias: bool, effort: Effort) -> None:
+        schedule = Schedule(graph)
+        self.calls, self.may_add_bias, self.effort = calls, may_add_bias, effort
+        self.originals, self.quantized = ([Run(schedule, c.tensors, Linear.roughly) for c in calls] for _ in range(2))
+
+    def fit(self, group: Group, quantizer: InputQuantizer) -> dict[str, QuantizedLayer]:
+        """Set the quantizer's tensor scale and fit the group's layers, which the quantized model uses from here on."""
+        first = group.nodes[0]
+        inputs = [quantizer.transform(run.until(first).values[group.source]) for run in self.quantized]
+        quantizer.tensor_scale = input_tensor_scale(map(Call.rows, self.calls, inputs), quantizer.format)
+        for index, x in enumerate(inputs):
+            inputs[index] = quantizer.round(x).dequantize()
+
+        device = torch.device("cuda") if inputs[0].is_cpu and torch.cuda.is_available() else inputs[0].device
+        moments = Moments.of(self._samples(group, inputs), device)
+        fitted = fit_group(group, quantizer, moments, self.may_add_bias, self.effort)
+
+        for node, layer in group.layers.items():
+            result = fitted[layer.name]
+            weight = result.weight.dequantize().to(rough_dtype(layer.weight.device))
+            for run, z in zip(self.quantized, inputs, strict=True):
+                run.values[node] = _finished(rough_linear(z, weight), result.bias, layer)
+        return fitted
+
+    def _samples(self, group: Group, inputs: list[Tensor]) -> Iterator[Sample]:
+        layers, first = group.layers.values(), group.nodes[0]
+        weight = torch.cat([layer.weight for layer in layers]).to(rough_dtype(inputs[0].device))
+        weights = group.statistics.position_weights(self.effort.weigh_positions)
+        for call, original, quantized, z, w in zip(self.calls, self.originals, self.quantized, inputs, weights, strict=True):
+            y = rough_linear(original.until(first).values[group.source].float(), weight)
+            for (node, layer), part in zip(group.layers.items(), y.split([len(n.weight) for n in layers], -1), strict=True):
+                original.values[node] = _finished(part, layer.bias, layer)
+            drift = y.new_empty(len(w), 0)
+            if group.residual is not None and self.effort.drift_step:
+                drift = call.rows(original.values[group.residual] - quantized.values[group.residual]).float()
+                drift = drift * capping(drift)[:, None]
+            yield Sample(call.rows(z), call.rows(y), w, drift)
+
+
+def _finished(product: Tensor, bias: Tensor | None, layer: Linear) -> Tensor:
+    return (product if bias is None else product + bias).to(layer.weight.dtype).contiguous()

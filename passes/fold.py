@@ -1,0 +1,60 @@
+"""For a portable model: balance each group's input by scaling the weights that produce it."""
+
+from collections import defaultdict
+
+from torch import Tensor
+
+from fp4c.errors import Error
+from fp4c.fitting.folding import find_origin, fold_scales
+from fp4c.fitting.groups import Group
+from fp4c.fitting.transform import balance
+from fp4c.graph import duplicate, modules
+from fp4c.log import Record
+from fp4c.operators import Linear
+from fp4c.passes.program import Program
+
+
+def fold(program: Program, log: Record) -> None:
+    if not program.options.portable:
+        log.declined("not portable, so each input quantizer applies its own balance")
+        return
+    graph, program.original = program.canonical, duplicate(program.canonical)
+    for group in program.groups:
+        origin = find_origin(graph, group.source, group.nodes)
+        if origin is None:
+            log.declined("no weight produces this input alone, so it stays unbalanced", group.name)
+            continue
+        energy, importance = group.statistics.energy(0), group.statistics.importance
+        labels = origin.labels.to(energy.device)
+        scales = balance(_pooled(energy, labels), _pooled(importance, labels))
+        fold_into(program, group, scales)
+        log.did("folded its balance into the weights that produce its input", group.name)
+
+
+def fold_into(program: Program, group: Group, scales: Tensor) -> None:
+    """Scale the input of a group that has an origin. Its unquantized weights take the inverse."""
+    graph, names = program.canonical, frozenset(layer.name for layer in group.layers.values())
+    origin = find_origin(graph, group.source, group.nodes)
+    assert origin is not None
+    fold_scales(graph, origin, group.nodes, scales)
+    program.folded[names] = program.folded.get(names, 1) * scales
+
+
+def _pooled(values: Tensor, labels: Tensor) -> Tensor:
+    """Channels with one origin, such as those of heads that share their values, must share a scale."""
+    return labels.bincount(values)[labels]
+
+
+def refold(program: Program, log: Record) -> None:
+    """Fold the same scales into a graph captured for another kind of call."""
+    graph, readers = program.canonical, defaultdict(dict)
+    sources = {layer.name: node.args[0] for node, layer in modules(graph, Linear)}
+    for node, layer in modules(graph, Linear):
+        readers[node.args[0]][layer.name] = node
+    for names, scales in program.folded.items():
+        for source in {sources[name] for name in names if name in sources}:
+            nodes = [node for name, node in readers[source].items() if name in names]
+            if (origin := find_origin(graph, source, nodes)) is None:
+                raise Error(f"This call reads the input of {min(names)} in a new way. Compile with data like it.")
+            fold_scales(graph, origin, nodes, scales)
+    log.did(f"folded {len(program.folded)} balances")

@@ -1,0 +1,99 @@
+"""Bad input gets an error that names the cause."""
+
+import models
+import pytest
+import torch
+from torch import nn
+
+import fp4c
+
+X = torch.ones(4, 64)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"format": "fp3"}, "Unknown format 'fp3'"),
+        ({"effort": "huge"}, "fast, default, max"),
+        ({"target": "a100"}, "b200"),
+        ({"tolerance": -1}, "above 0"),
+        ({"tolerance": float("nan")}, "above 0"),
+        ({"metric": max}, "tolerance in its units"),
+        ({"seed": "x"}, "whole number"),
+        ({"keep": ["*.router"]}, "matches no layer"),
+        ({"keep": "*"}, "no layer to quantize"),
+    ],
+)
+def test_options(options, message):
+    with pytest.raises(fp4c.Error, match=message):
+        fp4c.compile(models.mlp(), models.vectors(), **options)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ([], "empty"),
+        ("text", "Pass batches"),
+        (["text"], "no tensor in batch 0"),
+        ([X, X * torch.nan], "NaN or infinity in batch 1"),
+        ([X[:0]], "empty in batch 0"),
+        ([X[:, :60]], r"fails on input \[4, 60\]"),
+        ([X, X[:, :60]], r"Batch 1 \(input \[4, 60\]\) does not fit"),
+        ([{"wrong": X}], "It takes: input"),
+        ([(X, X)], "too many positional arguments"),
+    ],
+)
+def test_data(data, message):
+    with pytest.raises(fp4c.Error, match=message):
+        fp4c.compile(models.mlp(), data)
+
+
+@pytest.mark.parametrize("bad", [0, 7, 15])
+def test_a_token_outside_the_vocabulary(bad):
+    data = models.text()
+    data[bad]["input_ids"][1, 3] = models.VOCABULARY
+    with pytest.raises(fp4c.Error, match="index out of range"):
+        fp4c.compile(models.bert(), data, effort="fast")
+
+
+class Branching(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) if x.sum() > 0 else x
+
+
+class Counting(nn.Linear):
+    def __init__(self):
+        super().__init__(64, 8)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        return super().forward(x) + self.calls.add_(1)
+
+
+def broken():
+    model = models.mlp()
+    model[2].weight.data[0, 0] = torch.nan
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: 3, "torch.nn.Module"),
+        (broken, "2.weight holds NaN"),
+        (lambda: nn.Linear(64, 8, device="meta"), "no values yet"),
+        (lambda: fp4c.compile(models.mlp()), "already compiled"),
+        (lambda: Branching(64, 8), "control flow"),
+        (Counting, "changes .*calls"),
+        (nn.ReLU, "no layer to quantize"),
+    ],
+)
+def test_models(make, message):
+    with pytest.raises(fp4c.Error, match=message):
+        fp4c.compile(make(), [X])
+
+
+def test_a_call_of_the_wrong_width():
+    compiled = fp4c.compile(models.mlp(), models.vectors(), effort="fast")
+    with pytest.raises(fp4c.Error, match=r"input \[4, 60\]"):
+        compiled(X[:, :60])

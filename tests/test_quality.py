@@ -1,0 +1,169 @@
+"""Fitting beats plain rounding, holds up on other data, and the tolerance is kept."""
+
+import copy
+
+import models
+import pytest
+import torch
+from models import relative_error
+from torch import nn
+
+import fp4c
+from fp4c.fitting.rounding import round_weight
+from fp4c.formats import FORMATS
+
+
+def plainly_rounded(model, format="nvfp4"):
+    model = copy.deepcopy(model)
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear):
+            layer.weight.data = fp4c.quantize(layer.weight, format).dequantize()
+            layer.register_forward_pre_hook(lambda _, args: fp4c.quantize(args[0], format).dequantize())
+    return model
+
+
+def uneven(batches, rows=64, seed=0, width=256):
+    """Correlated channels of very different sizes, off centre, as a trained model's are."""
+    generator = torch.Generator().manual_seed(7)
+    mixing = torch.randn(width, width, generator=generator) / torch.arange(1, width + 1)[:, None]
+    sizes, centre = torch.randn(2, width, generator=generator)
+    return [(x @ mixing + centre / 2) * sizes.exp() for x in models.vectors(batches, rows, width, seed)]
+
+
+def kl(original, logits):
+    p, q = original.log_softmax(-1), logits.log_softmax(-1)
+    return (p.exp() * (p - q)).sum(-1).mean().item()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_fitting_beats_plain_rounding_in_every_format(format):
+    model, (x,) = models.mlp(256, 256, 64), uneven(1, 512, seed=1)
+    compiled = fp4c.compile(model, uneven(32), tolerance=None, format=format, effort="fast")
+    assert relative_error(model(x), compiled(x)) < 0.7 * relative_error(model(x), plainly_rounded(model, format)(x))
+
+
+def test_compensated_rounding_equals_the_textbook_recurrence():
+    torch.manual_seed(0)
+    weight, x = torch.randn(8, 160), torch.randn(1000, 160) @ torch.randn(160, 160)
+    x = x / x.norm(dim=0) * torch.linspace(2, 1, 160)  # heaviest first, so that no reordering is needed
+    moment = (x.T @ x + 0.05 * torch.eye(160)).double()
+    blocks = round_weight(weight, moment, FORMATS["int8"], [127])
+
+    steps, rest, expected = weight.abs().amax(1).double() / 127, weight.double(), torch.empty(8, 160)
+    for j in range(160):
+        inverse = moment[j:, j:].inverse()
+        expected[:, j] = (rest[:, j] / steps).round().clamp(-127, 127)
+        rest[:, j:] -= (rest[:, j] - expected[:, j] * steps).outer(inverse[0] / inverse[0, 0])
+    assert torch.equal(blocks.elements[:, 0], expected)
+
+
+def test_outputs_are_not_shrunk():
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(128, 128, bias=False) for _ in range(8)))
+    for layer in model:
+        nn.init.orthogonal_(layer.weight)
+    (x,) = models.vectors(1, 1024, 128, seed=1)
+    y = fp4c.compile(model, models.vectors(32, 128, 128), tolerance=None, effort="fast")(x)
+    assert ((y * model(x)).sum() / model(x).square().sum()).item() == pytest.approx(1, abs=0.015)
+
+
+@pytest.mark.parametrize("portable", [False, True])
+def test_a_tenfold_input_is_sound_and_rows_are_independent(portable):
+    model, (x,) = models.mlp(256, 256, 64), uneven(1, seed=1)
+    compiled = fp4c.compile(model, uneven(16), tolerance=None, portable=portable, effort="fast")
+    x[::2] *= 10 * torch.cat(uneven(16)).abs().max() / x[::2].abs().max()
+    assert relative_error(model(x[::2]), compiled(x)[::2]) < 0.04
+    assert torch.equal(compiled(x)[1::2], compiled(x.index_fill(0, torch.arange(0, 64, 2), 0))[1::2])
+    torch.testing.assert_close(compiled(x)[1:2], compiled(x[1:2]))
+
+
+def test_padding_changes_no_byte():
+    data, other = models.text(padded=True), models.text(padded=True)
+    for batch in other:
+        batch["input_ids"].masked_fill_(batch["attention_mask"] == 0, 1)
+    first, second = (fp4c.compile(models.bert(), d, tolerance=None) for d in (data, other))
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
+    assert first.report.quality == second.report.quality
+
+
+def test_the_seed_decides_every_byte():
+    model = models.llama(1)
+    first, same, other = (fp4c.compile(model, tolerance=None, effort="fast", seed=s).state_dict() for s in (1, 1, 2))
+    torch.testing.assert_close(first, same, rtol=0, atol=0)
+    assert any(not torch.equal(first[name], other[name]) for name in first)
+
+
+@pytest.mark.parametrize(
+    ("data", "note"),
+    [
+        (models.vectors(1, 1), "fewer positions than channels"),
+        (models.vectors(1, 5), "fewer positions than channels"),
+        ([torch.ones(1, 64)], "never varied"),
+        ([torch.zeros(8, 64)], "never varied"),
+        ([x.index_fill(1, torch.arange(40), 0) for x in models.vectors()], "never varied"),
+        ([x[:, :2].repeat(1, 32) for x in models.vectors()], "fitted"),
+    ],
+)
+def test_poor_data_degrades_gently(data, note):
+    model, (x,) = models.mlp(), models.vectors(1, 512, seed=1)
+    compiled = fp4c.compile(model, data, tolerance=None)
+    assert note in str(compiled.log)
+    assert relative_error(model(x), compiled(x)) < 1.5 * relative_error(model(x), plainly_rounded(model)(x))
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(60, 512), (100, 10), (3, 1)])
+def test_odd_sizes(inputs, outputs):
+    torch.manual_seed(0)
+    model, (x, *data) = nn.Linear(inputs, outputs), models.vectors(17, width=inputs)
+    assert relative_error(model(x), fp4c.compile(model, data, tolerance=None)(x)) < 0.03
+
+
+def test_an_all_zero_weight_gives_its_bias():
+    model, (x, *data) = models.mlp(), models.vectors(17)
+    model[2].weight.data.zero_()
+    torch.testing.assert_close(fp4c.compile(model, data)(x), model(x))
+
+
+def test_distillation_is_kept_only_if_unseen_data_agrees(monkeypatch):
+    model, data = models.mlp(256, 256, 64), uneven(32)
+    monkeypatch.setattr("fp4c.passes.distil.LEARNING_RATE", 1.0)
+    ruined = fp4c.compile(model, data, tolerance=None)
+    assert "kept step" not in str(ruined.log)
+    assert not any("gain" in name for name in ruined.state_dict())
+
+
+@pytest.mark.parametrize("tolerance", [0.01, 0.02])
+def test_the_tolerance_holds_on_unseen_text(tolerance):
+    model, (batch,) = models.llama(), models.text(1, rows=128, seed=1)
+    compiled = fp4c.compile(model, models.text(64), tolerance=tolerance, effort="fast")
+    assert {layer.format for layer in compiled.report.layers if layer.eligible} == {"nvfp4", "float32"}
+    assert compiled.report.quality <= tolerance
+    measured = kl(model(**batch).logits, compiled(**batch).logits)
+    assert 0.3 * tolerance < measured < 1.1 * tolerance
+    assert compiled.report.quality == pytest.approx(measured, rel=0.15)
+
+
+def test_a_metric_of_the_users_own():
+    def worst_error(original, output):
+        return (original - output).abs().max()
+
+    model, data = models.mlp(), models.vectors()
+    loose = fp4c.compile(model, data, tolerance=None, metric=worst_error).report
+    tight = fp4c.compile(model, data, tolerance=0.95 * loose.quality, metric=worst_error).report
+    assert tight.metric == "worst_error" and tight.quality <= 0.95 * loose.quality
+    assert sorted(layer.format for layer in tight.layers) == ["float32", "nvfp4"]
+
+
+def test_an_impossible_tolerance_reports_the_closest_result():
+    with pytest.raises(fp4c.Error, match=r"closest result, with only \d in nvfp4, has relative squared error 0\.0"):
+        fp4c.compile(models.mlp(), models.vectors(), tolerance=1e-6)
+
+
+class Scorer(nn.Linear):
+    def forward(self, x):
+        return {"logits": super().forward(x)}
+
+
+def test_a_single_logit_is_not_measured_by_its_softmax():
+    report = fp4c.compile(Scorer(64, 1), models.vectors(), tolerance=None).report
+    assert report.metric == "relative squared error" and report.quality > 1e-3
