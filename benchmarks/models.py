@@ -35,7 +35,9 @@ def plainly_rounded(model: torch.nn.Module, names: list[str]) -> torch.nn.Module
 def pictures(name: str, folder: Path) -> tuple[list[Batch], list[Batch]]:
     """Every third picture is for scoring."""
     processor = transformers.AutoImageProcessor.from_pretrained(name)
-    batches = [dict(processor(Image.open(file).convert("RGB"), return_tensors="pt")) for file in sorted(folder.iterdir())]
+    batches = [
+        dict(processor(Image.open(file).convert("RGB"), return_tensors="pt")) for file in sorted(folder.iterdir())
+    ]
     return [batch for index, batch in enumerate(batches) if index % 3], batches[::3]
 
 
@@ -44,7 +46,11 @@ def passages(name: str, folder: Path) -> tuple[list[Batch], list[Batch]]:
     splits = yardstick.windows(name, folder / "valid.txt", 32), yardstick.windows(name, folder / "test.txt", 16)
     if tokenizer.mask_token_id is not None:  # as in BERT's training
         for ids in splits:
-            ids[:, 3::7], ids[:, 0], ids[:, -1] = tokenizer.mask_token_id, tokenizer.cls_token_id, tokenizer.sep_token_id
+            ids[:, 3::7], ids[:, 0], ids[:, -1] = (
+                tokenizer.mask_token_id,
+                tokenizer.cls_token_id,
+                tokenizer.sep_token_id,
+            )
     calibration, evaluation = ([{"input_ids": row[None]} for row in ids] for ids in splits)
     return calibration, evaluation
 

@@ -1,4 +1,4 @@
-"""The quality measure for language models. It imports nothing of fp4c, so that the peer's environment can use it too."""
+"""The quality measure for language models. It imports nothing of fp4c, so the peer's environment can use it."""
 
 import argparse
 import statistics

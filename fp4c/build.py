@@ -12,17 +12,15 @@ from fp4c import data as batches
 from fp4c import language
 from fp4c.calls import Call
 from fp4c.capture import Interface, capture
-from fp4c.errors import Error, first_line
-from fp4c.graph import describe, modules
+from fp4c.errors import Error
+from fp4c.graph import describe
 from fp4c.log import Log, Record
 from fp4c.metric import Metric
-from fp4c.operators import Linear
 from fp4c.options import Options
 from fp4c.passes import manager
 from fp4c.passes.pipeline import REUSE, quantize_program
 from fp4c.passes.program import Program
-from fp4c.report import Layer, Report
-from fp4c.source import Source, storage_bytes
+from fp4c.source import Source
 
 
 @dataclass
@@ -100,7 +98,9 @@ def _try_out(graph: fx.GraphModule, interface: Interface, calls: list[Call], opt
 def _written(source: Source, tokens: int, names: tuple[str, ...], log: Log) -> list[Call]:
     with _step(log, "write") as record:
         if not set(names) <= {"input_ids", "attention_mask"}:
-            record.declined("the data has other arguments than input_ids and attention_mask, which the model cannot write")
+            record.declined(
+                "the data has other arguments than input_ids and attention_mask, which the model cannot write"
+            )
             return []
         rows = language.write(source.module, tokens)
         record.did(f"the model wrote {rows.numel()} tokens of calibration text")
@@ -111,7 +111,9 @@ def _written(source: Source, tokens: int, names: tuple[str, ...], log: Log) -> l
 def _capture(source: Source, example: Call, log: Log) -> tuple[fx.GraphModule, Interface]:
     with _step(log, "capture") as record:
         graph, interface = capture(source.module, example)
-        shapes = ", ".join(f"{n}{list(shape)}" for n, shape in zip(interface.inputs.names, interface.shapes, strict=True))
+        shapes = ", ".join(
+            f"{n}{list(shape)}" for n, shape in zip(interface.inputs.names, interface.shapes, strict=True)
+        )
         record.did(f"traced {len(graph.graph.nodes)} nodes for {shapes}")
         if source.was_training:
             record.note("the model was in training mode; its copy was put in evaluation mode")

@@ -68,7 +68,7 @@ class Call:
         except TypeError as error:
             expected = ", ".join(signature.parameters)
             raise Error(f"These arguments do not fit the model: {error}. It takes: {expected}.") from error
-        named = {}
+        named: dict[str, Any] = {}
         for name, value in bound.arguments.items():
             parameter = signature.parameters[name]
             if parameter.kind is parameter.VAR_KEYWORD:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -95,7 +96,9 @@ def capture(model: nn.Module, example: Call) -> tuple[fx.GraphModule, Interface]
     try:
         flat.run(example)
     except Exception as error:
-        raise Error(f"The model fails on {example} ({first_line(error)}). Check the data's shapes and types.") from error
+        raise Error(
+            f"The model fails on {example} ({first_line(error)}). Check the data's shapes and types."
+        ) from error
     raise Error(
         f"torch.export cannot capture the model ({failure}). "
         "Remove control flow that depends on tensor values, or compile the submodules that have none."
@@ -104,10 +107,11 @@ def capture(model: nn.Module, example: Call) -> tuple[fx.GraphModule, Interface]
 
 def _widened(example: Call) -> list[Call]:
     """Versions of the example, widest first: tracing would fix a batch or a length of 1 for good."""
-    versions = [
-        example.map(lambda t, axes=axes: t.repeat([1 + (axis < axes and size == 1) for axis, size in enumerate(t.shape)]))
-        for axes in (2, 1, 0)
-    ]
+
+    def doubled(tensor: Tensor, axes: int) -> Tensor:
+        return tensor.repeat([2 if axis < axes and size == 1 else 1 for axis, size in enumerate(tensor.shape)])
+
+    versions = [example.map(partial(doubled, axes=axes)) for axes in (2, 1, 0)]
     return list({str(call): call for call in versions}.values())
 
 
@@ -133,7 +137,9 @@ def _unlift(exported: ExportedProgram) -> fx.GraphModule:
     constants = {**exported.state_dict, **exported.constants}
     returned = [spec.kind is OutputKind.USER_OUTPUT for spec in exported.graph_signature.output_specs]
     copies: dict[fx.Node, fx.Node] = {}
-    nodes = sorted(exported.graph.nodes, key=lambda n: n.name not in specs or specs[n.name].kind != InputKind.USER_INPUT)
+    nodes = sorted(
+        exported.graph.nodes, key=lambda n: n.name not in specs or specs[n.name].kind != InputKind.USER_INPUT
+    )
     for node in nodes:
         meta: dict[str, Any] = {}
         if node.op == "output":
@@ -174,7 +180,9 @@ def _sizes_that_may_be_one(flat: _Flat, graph: fx.GraphModule, interface: Interf
 
     def cut(limits: dict[sympy.Symbol, int]) -> Call:
         slices = [tuple(slice(limits.get(size)) for size in shape) for shape in interface.shapes]
-        return Call(call.structure, [tensor[part].contiguous() for tensor, part in zip(call.tensors, slices, strict=True)])
+        return Call(
+            call.structure, [tensor[part].contiguous() for tensor, part in zip(call.tensors, slices, strict=True)]
+        )
 
     # Sizes on one axis that are equal, such as the batch of the tokens and of their mask, are cut together.
     pairs = zip(call.tensors, interface.shapes, strict=True)

@@ -109,7 +109,7 @@ def cut(call: Call, size: int, accepts: Callable[[Call], bool]) -> Iterator[Call
     """Cut along the first axis, where the graph takes the pieces."""
     rows = _rows(call)
     pieces = [
-        call.map(lambda tensor, start=start: tensor[start : start + size] if tensor.shape[:1] == (rows,) else tensor)
+        Call(call.structure, [t[start : start + size] if t.shape[:1] == (rows,) else t for t in call.tensors])
         for start in range(0, rows, size)
     ]
     yield from pieces if all(map(accepts, pieces)) else [call]

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
+from fp4c.graph import args_of, held, target_of
 from fp4c.operators import Linear
 
 # Stands in for the graph's layers: it is given a layer and its input, and returns the output.
@@ -43,7 +44,7 @@ class Run:
 
     def finish(self) -> tuple[Tensor, ...]:
         output = self.schedule.nodes[-1]
-        return tuple(self.until(output).values[node] for node in output.args[0])
+        return tuple(self.until(output).values[node] for node in args_of(output)[0])
 
     def fork(self) -> "Run":
         twin = copy.copy(self)
@@ -51,8 +52,8 @@ class Run:
         return twin
 
     def evaluate(self, node: fx.Node) -> Any:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), self.values.__getitem__)
+        args, kwargs = fx.map_arg((args_of(node), node.kwargs), self.values.__getitem__)
         if node.op == "call_function":
-            return node.target(*args, **kwargs)
-        attribute = getattr(self.schedule.graph, node.target)
+            return target_of(node)(*args, **kwargs)
+        attribute = held(self.schedule.graph, node)
         return attribute if node.op == "get_attr" else self.layer(attribute, *args)

@@ -24,10 +24,24 @@ def type_of(node: Any) -> TensorType | None:
     return node.meta.get("type") if isinstance(node, fx.Node) else None
 
 
+def args_of(node: fx.Node) -> tuple[Any, ...]:
+    """The arguments, for a caller who knows the operator and so their types."""
+    return node.args
+
+
+def target_of(node: fx.Node) -> Any:
+    return node.target
+
+
+def held(graph: fx.GraphModule, node: fx.Node) -> Any:
+    """The module that a node calls or the constant that it reads; None for any other node."""
+    return getattr(graph, str(node.target)) if node.op in ("call_module", "get_attr") else None
+
+
 def modules(graph: fx.GraphModule, kind: type[M]) -> Iterator[tuple[fx.Node, M]]:
     """The nodes that call a module of this kind, in order."""
     for node in graph.graph.find_nodes(op="call_module"):
-        if isinstance(module := getattr(graph, node.target), kind):
+        if isinstance(module := held(graph, node), kind):
             yield node, module
 
 
@@ -100,7 +114,7 @@ def describe(graph: fx.GraphModule) -> str:
         if node.op == "call_function":
             action = f"{getattr(node.target, '__name__', node.target)}({arguments})"
         elif node.op == "call_module":
-            action = f"{getattr(graph, node.target)!r}({arguments})"
+            action = f"{held(graph, node)!r}({arguments})"
         else:
             action = {"get_attr": "constant", "placeholder": "input", "output": arguments}[node.op]
         lines.append(f"{node.name}{annotation} = {action}")

@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from fp4c import language, pt2
-from fp4c.errors import Error, choose, require, first_line
+from fp4c.errors import Error, choose, first_line, require
 
 Model = nn.Module | ExportedProgram
 Batches = list[dict[str, Tensor]]

@@ -68,7 +68,8 @@ class Log:
         """Most passes leave the graph as it is, so each distinct graph is stored once."""
         graphs: dict[str, int] = {}
         records = [
-            asdict(record) | {side: graphs.setdefault(getattr(record, side), len(graphs)) for side in ("before", "after")}
+            asdict(record)
+            | {side: graphs.setdefault(getattr(record, side), len(graphs)) for side in ("before", "after")}
             for record in self.records
         ]
         return {"records": records, "graphs": list(graphs)}
@@ -78,7 +79,9 @@ class Log:
         graphs = saved["graphs"]
         return Log(
             [
-                Record(r["name"], r["seconds"], [Entry(**e) for e in r["entries"]], graphs[r["before"]], graphs[r["after"]])
+                Record(
+                    r["name"], r["seconds"], [Entry(**e) for e in r["entries"]], graphs[r["before"]], graphs[r["after"]]
+                )
                 for r in saved["records"]
             ]
         )

@@ -16,7 +16,7 @@ DEFAULT_TOLERANCE = {KL: 0.1, RELATIVE_ERROR: 0.05}
 
 @dataclass
 class Metric:
-    """Mean KL divergence for an output called `logits`, and relative squared error for any other. Padding is left out."""
+    """Mean KL divergence for an output called `logits`, relative squared error for any other; padding aside."""
 
     structure: Structure
     kinds: dict[int, str]  # by position among the outputs
@@ -26,7 +26,9 @@ class Metric:
     def of(structure: Structure, outputs: Sequence[Tensor], custom: Callable[[Any, Any], float] | None) -> "Metric":
         kinds = {
             # A single logit is a score: its softmax is always 1, which would hide any damage.
-            index: KL if name.rpartition(".")[2] == "logits" and output.ndim and output.shape[-1] > 1 else RELATIVE_ERROR
+            index: KL
+            if name.rpartition(".")[2] == "logits" and output.ndim and output.shape[-1] > 1
+            else RELATIVE_ERROR
             for index, (name, output) in enumerate(zip(structure.names, outputs, strict=True))
             if output.is_floating_point()
         }
@@ -50,7 +52,9 @@ class Metric:
         found = []
         for index, kind in self.kinds.items():
             wanted, got = call.rows(original[index]).float(), call.rows(outputs[index]).float()
-            found.append(_Divergence.apply(wanted, got) if kind == KL else (got - wanted).square().sum() / _energy(wanted))
+            found.append(
+                _Divergence.apply(wanted, got) if kind == KL else (got - wanted).square().sum() / _energy(wanted)
+            )
         return torch.stack(found)
 
     def probe(self, call: Call, outputs: Sequence[Tensor]) -> Tensor:

@@ -70,7 +70,12 @@ class InputQuantizer(nn.Module):
     ) -> None:
         super().__init__()
         self.format, self.peaks, self.carried = format, tuple(peaks), carried
-        for name, value in {"tensor_scale": tensor_scale, "channels": channels, "mean": mean, "balance": balance}.items():
+        for name, value in {
+            "tensor_scale": tensor_scale,
+            "channels": channels,
+            "mean": mean,
+            "balance": balance,
+        }.items():
             self.register_buffer(name, value)
 
     def transform(self, x: Tensor) -> Tensor:
@@ -91,11 +96,21 @@ class InputQuantizer(nn.Module):
         count = self.carried // blocks.elements.shape[-1]
         kept = (blocks.elements[..., :count, :] * blocks.scales[..., :count, :]).flatten(-2) * self.tensor_scale
         errors = round_blocks(x[..., : self.carried] - kept, self.format, self.tensor_scale)
-        elements, scales = torch.cat([errors.elements, blocks.elements], -2), torch.cat([errors.scales, blocks.scales], -2)
+        elements, scales = (
+            torch.cat([errors.elements, blocks.elements], -2),
+            torch.cat([errors.scales, blocks.scales], -2),
+        )
         return Blocks(self.format, elements, scales, self.tensor_scale, self.carried + blocks.width)
 
     def extra_repr(self) -> str:
-        return ", ".join([self.format.name, f"peaks={self.peaks}", *(name for name, _ in self.named_buffers()), f"carried={self.carried}"])
+        return ", ".join(
+            [
+                self.format.name,
+                f"peaks={self.peaks}",
+                *(name for name, _ in self.named_buffers()),
+                f"carried={self.carried}",
+            ]
+        )
 
 
 def dequantize(quantized: Blocks | QuantizedTensor) -> Tensor:

@@ -67,7 +67,8 @@ class Report:
         formats = ", ".join(f"{n} in {name}" for name, n in Counter(layer.format for layer in self.layers).items())
         limit = "no tolerance" if self.tolerance is None else f"tolerance {self.tolerance:g}"
         return (
-            f"quality  {self.metric} {self.quality:.4g} ± {self.quality_error:.2g} ({limit}), measured on {self.basis}\n"
+            f"quality  {self.metric} {self.quality:.4g} ± {self.quality_error:.2g} ({limit}), "
+            f"measured on {self.basis}\n"
             f"size     {self.original_bytes / 1e6:.4g} MB -> {self.bytes / 1e6:.4g} MB, "
             f"{self.bits_per_weight:.2f} bits per eligible weight\n"
             f"layers   {formats}"

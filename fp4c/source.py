@@ -28,7 +28,9 @@ class Source:
         try:
             self.module = copy.deepcopy(module).requires_grad_(False)
         except Exception as error:
-            raise Error(f"The model cannot be copied ({first_line(error)}). Remove what copy.deepcopy refuses.") from error
+            raise Error(
+                f"The model cannot be copied ({first_line(error)}). Remove what copy.deepcopy refuses."
+            ) from error
         self.was_training = any(part.training for part in module.modules()) and not isinstance(module, fx.GraphModule)
         for part in self.module.modules():
             part.training = False  # an exported program refuses eval()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fp4c.graph import attach, data_users, duplicate, tidy, type_of
+from fp4c.graph import args_of, attach, data_users, duplicate, held, target_of, tidy, type_of
 from fp4c.log import Record
 from fp4c.operators import Linear
 from fp4c.passes.program import Program
@@ -55,10 +55,14 @@ def _drop_idle_nodes(graph: fx.GraphModule) -> int:
             graph.graph.erase_node(node)
         elif (
             node.target in IDENTITIES
-            or (node.target is aten.dropout.default and not (node.args[1] and node.args[2]))
-            or (node.target in CASTS and type_of(node) == type_of(node.args[0]) and "memory_format" not in node.kwargs)
+            or (node.target is aten.dropout.default and not (args_of(node)[1] and args_of(node)[2]))
+            or (
+                node.target in CASTS
+                and type_of(node) == type_of(args_of(node)[0])
+                and "memory_format" not in node.kwargs
+            )
         ):
-            node.replace_all_uses_with(node.args[0])
+            node.replace_all_uses_with(args_of(node)[0])
             graph.graph.erase_node(node)
     return before - len(graph.graph.nodes)
 
@@ -81,17 +85,17 @@ class _Constants:
 
     def value(self, node: fx.Node) -> Tensor:
         if node.op == "get_attr":
-            return getattr(self.graph, node.target)
-        args, kwargs = fx.map_arg((node.args, node.kwargs), self.value)
-        return node.target(*args, **kwargs)
+            return held(self.graph, node)
+        args, kwargs = fx.map_arg((args_of(node), node.kwargs), self.value)
+        return target_of(node)(*args, **kwargs)
 
 
 def _as_linear(node: fx.Node, constants: _Constants) -> Linear | str:
     """The product as a layer, or the reason that it is not one."""
-    *positions, is_transposed = PRODUCTS[node.target]
-    x, weight, bias = (node.args[i] if i < len(node.args) else None for i in positions)
+    *positions, is_transposed = PRODUCTS[target_of(node)]
+    x, weight, bias = (args_of(node)[i] if i < len(args_of(node)) else None for i in positions)
     origin, result = constants.origin(weight), type_of(node)
-    if origin is None or constants.origin(x):
+    if weight is None or origin is None or constants.origin(x):
         return "the constant is on the left of the product"
     if any(value != 1 for value in node.kwargs.values()):
         return "alpha or beta is not 1"
@@ -109,13 +113,13 @@ def _as_linear(node: fx.Node, constants: _Constants) -> Linear | str:
 
 
 def _replace(graph: fx.GraphModule, node: fx.Node, layer: Linear) -> None:
-    x, last = node.args[PRODUCTS[node.target][0]], node
+    x, last = args_of(node)[PRODUCTS[target_of(node)][0]], node
     users = data_users(node)
     # A product that takes only matrices is wrapped in a flatten and its inverse, which would stand in fusion's way.
     if x.target in RESHAPES and len(node.users) == 1 and users and users[0].target in RESHAPES:
-        outer, flat, result = (n.meta["type"].shape for n in (x.args[0], x, users[0]))
+        outer, flat, result = (n.meta["type"].shape for n in (args_of(x)[0], x, users[0]))
         if outer[-1:] == flat[-1:] and result == (*outer[:-1], len(layer.weight)):
-            x, last = x.args[0], users[0]
+            x, last = args_of(x)[0], users[0]
     with graph.graph.inserting_after(last):
         call = graph.graph.call_module(attach(graph, layer.name, layer), (x,))
     call.meta = {"type": last.meta["type"]}

@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 
-from torch import Tensor
+from torch import Tensor, fx
 
 from fp4c.errors import Error
 from fp4c.fitting.folding import find_origin, fold_scales
 from fp4c.fitting.groups import Group
 from fp4c.fitting.transform import balance
-from fp4c.graph import duplicate, modules
+from fp4c.graph import args_of, duplicate, modules
 from fp4c.log import Record
 from fp4c.operators import Linear
 from fp4c.passes.program import Program
@@ -47,10 +47,10 @@ def _pooled(values: Tensor, labels: Tensor) -> Tensor:
 
 def refold(program: Program, log: Record) -> None:
     """Fold the same scales into a graph captured for another kind of call."""
-    graph, readers = program.canonical, defaultdict(dict)
-    sources = {layer.name: node.args[0] for node, layer in modules(graph, Linear)}
+    graph, readers = program.canonical, defaultdict[fx.Node, dict[str, fx.Node]](dict)
+    sources = {layer.name: args_of(node)[0] for node, layer in modules(graph, Linear)}
     for node, layer in modules(graph, Linear):
-        readers[node.args[0]][layer.name] = node
+        readers[args_of(node)[0]][layer.name] = node
     for names, scales in program.folded.items():
         for source in {sources[name] for name in names if name in sources}:
             nodes = [node for name, node in readers[source].items() if name in names]

@@ -6,7 +6,7 @@ import torch
 from torch import fx, nn
 
 from fp4c.elementwise import MOST_TILES, is_supported
-from fp4c.graph import add_constant, attach, duplicate, tidy, type_of
+from fp4c.graph import add_constant, args_of, attach, duplicate, held, target_of, tidy, type_of
 from fp4c.log import Record
 from fp4c.operators import Gemm, OperandKind, dequantize
 from fp4c.passes.canonicalize import CASTS
@@ -22,11 +22,11 @@ def fuse(program: Program, log: Record) -> None:
     graph = duplicate(program.graph)
     order = {node: index for index, node in enumerate(graph.graph.nodes)}
     for product in graph.graph.find_nodes(op="call_function", target=aten.linear.default):
-        if product.args[1].target is not dequantize:
+        if args_of(product)[1].target is not dequantize:
             continue
         region, obstacle = _grow(product, order)
         order[_replace(graph, region)] = order[region[-1]]
-        steps = [node.target.overloadpacket.__name__ for node in region[1:] if node.target not in CASTS]
+        steps = [target_of(node).overloadpacket.__name__ for node in region[1:] if node.target not in CASTS]
         log.did(f"epilogue: {', '.join(['scale', *steps])}", product.meta["name"])
         log.declined(f"epilogue ends: {obstacle}", product.meta["name"])
     program.graph = tidy(graph)
@@ -54,7 +54,7 @@ def _grow(product: fx.Node, order: dict[fx.Node, int]) -> tuple[list[fx.Node], s
 def _refusal(node: fx.Node, region: list[fx.Node]) -> str | None:
     if node.op != "call_function":
         return "the result is an output" if node.op == "output" else "another layer reads the result"
-    is_cast = node.target in CASTS and node.args[0] in region
+    is_cast = node.target in CASTS and args_of(node)[0] in region
     if not (is_cast or is_supported(node)):
         return f"{node.target} has no epilogue form"
     result = node.meta["type"]
@@ -85,8 +85,8 @@ def _kind(operand: fx.Node, product: fx.Node) -> OperandKind | None:
 
 def _replace(graph: fx.GraphModule, region: list[fx.Node]) -> fx.Node:
     product, last = region[0], region[-1]
-    blocks, packed = (argument.args[0] for argument in product.args)
-    weight, name = getattr(graph, packed.target), product.meta["name"]
+    blocks, packed = (args_of(argument)[0] for argument in args_of(product))
+    weight, name = held(graph, packed), product.meta["name"]
     operands = _operands(region)
 
     epilogue = fx.Graph()
@@ -95,15 +95,17 @@ def _replace(graph: fx.GraphModule, region: list[fx.Node]) -> fx.Node:
     inside[product] = epilogue.call_function(aten.mul.Tensor, (accumulator, alpha))
     for node in region[1:]:
         if node.target in CASTS:  # the epilogue stays in float32 until its store
-            inside[node] = inside[node.args[0]]
+            inside[node] = inside[args_of(node)[0]]
         else:
-            inside[node] = epilogue.call_function(node.target, *fx.map_arg((node.args, node.kwargs), inside.get))
+            inside[node] = epilogue.call_function(
+                target_of(node), *fx.map_arg((args_of(node), node.kwargs), inside.__getitem__)
+            )
     epilogue.output(inside[last])
 
-    kinds = ["scalar", *(_kind(operand, product) for operand in operands)]
+    kinds: list[OperandKind] = ["scalar", *filter(None, (_kind(operand, product) for operand in operands))]
     gemm = Gemm(name, weight, fx.GraphModule(nn.Module(), epilogue), kinds, last.meta["type"].dtype)
     with graph.graph.inserting_before(last):
-        scale = add_constant(graph, f"{name}.alpha", getattr(graph, blocks.target).tensor_scale * weight.tensor_scale)
+        scale = add_constant(graph, f"{name}.alpha", held(graph, blocks).tensor_scale * weight.tensor_scale)
         call = graph.graph.call_module(attach(graph, f"{name}.gemm", gemm), (blocks, scale, *operands))
     call.meta["type"] = last.meta["type"]
     last.replace_all_uses_with(call)

@@ -9,7 +9,7 @@ from torch import fx
 
 from fp4c.errors import Error
 from fp4c.fitting.groups import Group
-from fp4c.graph import data_users, dataflow, modules
+from fp4c.graph import args_of, data_users, dataflow, modules
 from fp4c.log import Record
 from fp4c.operators import Linear
 from fp4c.passes.program import Program
@@ -29,7 +29,7 @@ def group(program: Program, log: Record) -> None:
         if layer.name in program.ineligible:
             log.declined(program.ineligible[layer.name], layer.name)
         else:
-            readers[node.args[0]].append(node)
+            readers[args_of(node)[0]].append(node)
     if not readers:
         raise Error(
             f"The model has no layer to quantize: it has {len(layers)} linear layers, and {len(program.ineligible)} "
@@ -46,8 +46,10 @@ def group(program: Program, log: Record) -> None:
 def _heads(graph: fx.GraphModule, flow: nx.DiGraph, layers: dict[fx.Node, Linear]) -> list[str]:
     """Layers that give one score for each row of an embedding table, and feed no other layer."""
     tables = graph.graph.find_nodes(op="call_function", target=aten.embedding.default)
-    vocabularies = {node.args[0].meta["type"].shape[0] for node in tables}
-    before_a_layer = nx.multi_source_dijkstra_path_length(flow.reverse(copy=False), {n.args[0] for n in layers} or flow)
+    vocabularies = {args_of(node)[0].meta["type"].shape[0] for node in tables}
+    before_a_layer = nx.multi_source_dijkstra_path_length(
+        flow.reverse(copy=False), {args_of(n)[0] for n in layers} or flow
+    )
     return [
         layer.name for node, layer in layers.items() if len(layer.weight) in vocabularies and node not in before_a_layer
     ]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fp4c.graph import add_constant, attach, duplicate, modules, tidy
+from fp4c.graph import add_constant, args_of, attach, duplicate, modules, tidy
 from fp4c.log import Record
 from fp4c.operators import InputQuantizer, Linear, dequantize
 from fp4c.passes.program import Program
@@ -26,7 +26,7 @@ def insert_qdq(program: Program, log: Record) -> None:
     for node, layer in list(modules(graph, Linear)):
         if (fitted := program.quantized.get(layer.name)) is None:
             continue
-        x, name = node.args[0], layer.name
+        x, name = args_of(node)[0], layer.name
         with graph.graph.inserting_before(node):
             if (x, fitted.input) not in rounded_inputs:
                 blocks = graph.graph.call_module(attach(graph, f"{name}.input", fitted.input), (x,))

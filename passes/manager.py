@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from torch import fx
 
 from fp4c.elementwise import is_supported
-from fp4c.graph import describe, type_of
+from fp4c.graph import args_of, describe, held, type_of
 from fp4c.log import Record
 from fp4c.operators import Gemm, InputQuantizer, Linear, dequantize
 from fp4c.passes.program import Program
@@ -36,31 +36,30 @@ def run(passes: Iterable[Pass], program: Program) -> None:
 
 
 def _boundary(graph: fx.GraphModule) -> list[object]:
-    return [type_of(node) for node in (*graph.graph.find_nodes(op="placeholder"), *graph.graph.output_node().args[0])]
+    return [
+        type_of(node) for node in (*graph.graph.find_nodes(op="placeholder"), *args_of(graph.graph.output_node())[0])
+    ]
 
 
 def verify(graph: fx.GraphModule) -> None:
     """Raise RuntimeError unless the graph is well formed and each of our operators is used as it is meant."""
     graph.graph.lint()
 
-    def held(node: fx.Node) -> object:
-        return getattr(graph, node.target) if node.op in ("call_module", "get_attr") else None
-
     for node in graph.graph.nodes:
-        module = held(node)
+        module = held(graph, node)
         if isinstance(module, InputQuantizer | QuantizedTensor):
-            legal = all(user.target is dequantize or isinstance(held(user), Gemm) for user in node.users)
+            legal = all(user.target is dequantize or isinstance(held(graph, user), Gemm) for user in node.users)
         elif node.target is dequantize:
-            legal = isinstance(held(node.args[0]), InputQuantizer | QuantizedTensor)
+            legal = isinstance(held(graph, args_of(node)[0]), InputQuantizer | QuantizedTensor)
         elif isinstance(module, Linear):
-            sizes = (node.meta["type"].shape[-1], node.args[0].meta["type"].shape[-1])
+            sizes = (node.meta["type"].shape[-1], args_of(node)[0].meta["type"].shape[-1])
             legal = all(size == n or not size.is_Integer for size, n in zip(sizes, module.weight.shape, strict=True))
         elif isinstance(module, Gemm):
-            source, steps = held(node.args[0]), list(module.epilogue.graph.nodes)[len(node.args) : -1]
+            source, steps = held(graph, args_of(node)[0]), list(module.epilogue.graph.nodes)[len(args_of(node)) : -1]
             legal = (
                 isinstance(source, InputQuantizer)
                 and source.format == module.weight.format
-                and len(node.args) == 1 + len(module.kinds)
+                and len(args_of(node)) == 1 + len(module.kinds)
                 and all(map(is_supported, steps))
             )
         else:

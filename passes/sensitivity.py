@@ -24,7 +24,9 @@ def sensitivity(program: Program, log: Record) -> None:
         # Rounding the weights adds about as much noise as rounding the input.
         group.damage = 2 * noise * noise_response(group.statistics, not program.options.portable)[0].item()
     total, worst = sum(group.damage for group in program.groups), max(program.groups, key=lambda group: group.damage)
-    log.did(f"estimated the damage of {len(program.groups)} groups from {len(program.data.fitting)} batches: {total:.3g}")
+    log.did(
+        f"estimated the damage of {len(program.groups)} groups from {len(program.data.fitting)} batches: {total:.3g}"
+    )
     log.note(f"the most sensitive group has {worst.damage / (total or 1):.0%} of it", worst.name)
 
 

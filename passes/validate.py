@@ -24,4 +24,6 @@ def validate(program: Program, log: Record) -> None:
         log.note("one batch gives no estimate of the sampling error; pass more data")
     if program.tolerance is not None:
         verdict = "within" if program.is_within_tolerance else "outside"
-        log.note(f"at most {measured.bound:.4g}, allowing for sampling error: {verdict} tolerance {program.tolerance:g}")
+        log.note(
+            f"at most {measured.bound:.4g}, allowing for sampling error: {verdict} tolerance {program.tolerance:g}"
+        )

@@ -72,7 +72,12 @@ def test_nvfp4_bytes_equal_torchao(seed):
 
 @pytest.mark.parametrize(
     ("name", "theirs"),
-    [("mxfp4", torch.float4_e2m1fn_x2), ("mxfp6", "fp6_e2m3"), ("mxfp6_e3m2", "fp6_e3m2"), ("mxfp8", torch.float8_e4m3fn)],
+    [
+        ("mxfp4", torch.float4_e2m1fn_x2),
+        ("mxfp6", "fp6_e2m3"),
+        ("mxfp6_e3m2", "fp6_e3m2"),
+        ("mxfp8", torch.float8_e4m3fn),
+    ],
 )
 def test_mx_bytes_equal_torchao(name, theirs):
     x = varied(64, 128)

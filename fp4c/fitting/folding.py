@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, fx
 
-from fp4c.graph import data_users, type_of
+from fp4c.graph import args_of, data_users, held, target_of, type_of
 from fp4c.operators import Linear
 
 aten = torch.ops.aten
@@ -51,16 +51,16 @@ def find_origin(graph: fx.GraphModule, source: fx.Node, readers: list[fx.Node]) 
 def fold_scales(graph: fx.GraphModule, origin: Origin, readers: list[fx.Node], scales: Tensor) -> None:
     """Scale the readers' input, and their weights by the inverse. Tensors are replaced, never changed."""
     for node in origin.holders:
-        held = getattr(graph, node.target)
+        holder = held(graph, node)
         factors = scales.new_ones(_shape(node)[-1]).index_put_((origin.labels.to(scales.device),), scales)
-        if isinstance(held, Linear):
-            bias = None if held.bias is None else _scaled(held.bias, factors)
-            setattr(graph, node.target, Linear(held.name, _scaled(held.weight, factors[:, None]), bias))
+        if isinstance(holder, Linear):
+            bias = None if holder.bias is None else _scaled(holder.bias, factors)
+            setattr(graph, target_of(node), Linear(holder.name, _scaled(holder.weight, factors[:, None]), bias))
         else:
-            setattr(graph, node.target, _scaled(held, factors))
+            setattr(graph, target_of(node), _scaled(holder, factors))
     for node in readers:
-        layer = getattr(graph, node.target)
-        setattr(graph, node.target, Linear(layer.name, _scaled(layer.weight, 1 / scales), layer.bias))
+        layer = held(graph, node)
+        setattr(graph, target_of(node), Linear(layer.name, _scaled(layer.weight, 1 / scales), layer.bias))
 
 
 def _scaled(tensor: Tensor, factors: Tensor) -> Tensor:
@@ -79,7 +79,7 @@ def _trace(graph: fx.GraphModule, node: fx.Node) -> Origin | None:
     if node.op == "call_module" or (node.op == "get_attr" and channels.numel() == shape[-1]):
         return Origin([node], channels)
     if node.target in NORMS:
-        terms = [node.args[i] for i in NORMS[node.target] if i < len(node.args)]
+        terms = [args_of(node)[i] for i in NORMS[target_of(node)] if i < len(args_of(node))]
         holders = [term for term in terms if term is not None]
         is_own = all(h.op == "get_attr" and len(h.users) == 1 and _shape(h) == shape[-1:] for h in holders)
         return Origin(holders, channels) if terms and terms[0] is not None and is_own else None
@@ -92,30 +92,30 @@ def _trace(graph: fx.GraphModule, node: fx.Node) -> Origin | None:
 def _carriers(node: fx.Node) -> list[fx.Node]:
     """The operands whose scale this node passes on, and that nothing else reads."""
     reader = node
-    if node.target is operator.getitem and node.args[0].target in SPLITS:
-        reader = node.args[0]
-        operands = reader.args[:1] if len(reader.all_input_nodes) == 1 else ()
+    if node.target is operator.getitem and args_of(node)[0].target in SPLITS:
+        reader = args_of(node)[0]
+        operands = args_of(reader)[:1] if len(reader.all_input_nodes) == 1 else ()
     elif node.target is aten.scaled_dot_product_attention.default:
-        operands = node.args[2:3]
+        operands = args_of(node)[2:3]
     elif node.target is aten.matmul.default:  # attention weights times values
-        operands = node.args[1:] if len(_shape(node.args[1])) > 1 else ()
+        operands = args_of(node)[1:] if len(_shape(args_of(node)[1])) > 1 else ()
     elif node.target in MOVES:
-        operands = node.args[:1] if len(node.all_input_nodes) == 1 else ()
+        operands = args_of(node)[:1] if len(node.all_input_nodes) == 1 else ()
     elif node.target in HOMOGENEOUS + RESHAPES:
-        operands = sorted(filter(type_of, node.args), key=lambda operand: operand.op != "get_attr")
+        operands = tuple(sorted(filter(type_of, args_of(node)), key=lambda operand: operand.op != "get_attr"))
     else:
         operands = ()
-    return [n for n in operands if data_users(n) == [reader] and sum(n is a for a in reader.args) == 1]
+    return [n for n in operands if data_users(n) == [reader] and sum(n is a for a in args_of(reader)) == 1]
 
 
 def _relabel(node: fx.Node, labels: Tensor, shape: list[int]) -> Tensor:
     if node.target in RESHAPES:
         return labels.reshape(shape)
     if node.target in MOVES:
-        return node.target(labels, *node.args[1:], **node.kwargs)
+        return target_of(node)(labels, *args_of(node)[1:], **node.kwargs)
     if node.target is operator.getitem:
-        split, index = node.args
-        return split.target(labels, *split.args[1:], **split.kwargs)[index]
+        split, index = args_of(node)
+        return target_of(split)(labels, *args_of(split)[1:], **split.kwargs)[index]
     if node.target not in HOMOGENEOUS:
         # Attention mixes positions, so they must share a label: -1 marks those that do not. Heads may share values.
         labels = torch.where((labels == labels[..., :1, :]).all(-2, keepdim=True), labels[..., :1, :], -1)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from torch import Tensor, fx
 
 from fp4c.fitting.statistics import Statistics
+from fp4c.graph import held
 from fp4c.operators import InputQuantizer, Linear
 from fp4c.quantizer import QuantizedTensor
 
@@ -24,7 +25,7 @@ class Group:
     @property
     def layers(self) -> dict[fx.Node, Linear]:
         """Looked up each time, since folding replaces them."""
-        return {node: getattr(self.graph, node.target) for node in self.nodes}
+        return {node: held(self.graph, node) for node in self.nodes}
 
     @property
     def name(self) -> str:

@@ -34,7 +34,9 @@ def round_weight(weight: Tensor, moment: Tensor, format: Format, peaks: Sequence
             wanted = columns[span : span + SPAN] + _product(feedback[span : span + SPAN, :span], errors[:span])
         target = torch.addmm(wanted[start - span :][:block], feedback[here, span:start], errors[span:start])
         candidates = format.scale.round_scale((target.abs().amax(0) if format.block else row_amax) / divisors)
-        elements[here], scale = _round_block(target, columns[here], candidates, feedback[here, here], stiffness[here], format)
+        elements[here], scale = _round_block(
+            target, columns[here], candidates, feedback[here, here], stiffness[here], format
+        )
         errors[here] = columns[here] - elements[here] * scale
         scales.append(scale)
 
@@ -58,7 +60,7 @@ def _heaviest_first(energy: Tensor, block: int) -> Tensor:
 
 
 def _factor(moment: Tensor) -> tuple[Tensor, Tensor]:
-    """Write the loss of errors e as sum(stiffness * (e + feedback @ e)^2), with `feedback` strictly lower triangular."""
+    """Errors e cost sum(stiffness * (e + feedback @ e)^2), where `feedback` is strictly lower triangular."""
     upper = torch.linalg.cholesky(moment.flip(0, 1)).flip(0, 1)
     pivots = upper.diagonal()
     return (upper / pivots).T.tril(-1).float().contiguous(), (pivots / pivots.max()).square().float()

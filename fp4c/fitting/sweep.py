@@ -48,9 +48,13 @@ class Sweep:
         layers, first = group.layers.values(), group.nodes[0]
         weight = torch.cat([layer.weight for layer in layers]).to(rough_dtype(inputs[0].device))
         weights = group.statistics.position_weights(self.effort.weigh_positions)
-        for call, original, quantized, z, w in zip(self.calls, self.originals, self.quantized, inputs, weights, strict=True):
+        for call, original, quantized, z, w in zip(
+            self.calls, self.originals, self.quantized, inputs, weights, strict=True
+        ):
             y = rough_linear(original.until(first).values[group.source].float(), weight)
-            for (node, layer), part in zip(group.layers.items(), y.split([len(n.weight) for n in layers], -1), strict=True):
+            for (node, layer), part in zip(
+                group.layers.items(), y.split([len(n.weight) for n in layers], -1), strict=True
+            ):
                 original.values[node] = _finished(part, layer.bias, layer)
             drift = y.new_empty(len(w), 0)
             if group.residual is not None and self.effort.drift_step:

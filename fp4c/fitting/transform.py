@@ -61,7 +61,7 @@ def allot_carried(groups: Sequence[Group], format: Format) -> dict[Group, int]:
 
 def _overhead(group: Group, block: int, bits: float) -> float:
     """Bits stored beside the weights: three terms an input, a gain and a bias an output, padding and tensor scales."""
-    total = 32 + (48 if group.width <= 2**15 else 64) * group.width
+    total = 32.0 + (48 if group.width <= 2**15 else 64) * group.width
     for layer in group.layers.values():
         bias = 16 if layer.bias is None else 8 * layer.bias.element_size()
         total += 32 + len(layer.weight) * (16 + bias + -group.width % block * bits)
