@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from fp4c.calls import Call
 from fp4c.errors import first_line
 from fp4c.execution import Run, Schedule
-from fp4c.fitting import X
 from fp4c.fitting.distillation import Tunable
 from fp4c.fitting.folding import find_origin
 from fp4c.fitting.groups import Group
@@ -19,7 +18,7 @@ from fp4c.operators import Linear
 from fp4c.passes.fold import fold_into
 from fp4c.passes.program import Program
 
-LEARNING_RATE = 1e-3
+LEARNING_RATE = 1.5e-3
 CHECK_EVERY = 48  # steps
 
 
@@ -58,7 +57,7 @@ def _tunable(program: Program, group: Group) -> Tunable:
 def _train(program: Program, trained: nn.Module, pair: "_Pair", log: Record) -> list[Tensor] | None:
     """The parameters at the step that did best on the checking data, or None if none beat the start."""
     steps, data = program.options.effort.distillation_steps, program.data
-    optimizer = torch.optim.Adam(trained.parameters(), X("lr", LEARNING_RATE), betas=(0.9, 0.99), eps=1e-12)
+    optimizer = torch.optim.Adam(trained.parameters(), LEARNING_RATE, betas=(0.9, 0.99), eps=1e-12)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
     order = torch.cat([torch.randperm(len(data.fitting)) for _ in range(steps // len(data.fitting) + 1)]).tolist()
 
@@ -78,7 +77,7 @@ def _train(program: Program, trained: nn.Module, pair: "_Pair", log: Record) -> 
         schedule.step()
         if step % CHECK_EVERY == 0 or step == steps:
             distance = checked()
-            if distance < least or X("force", 0):
+            if distance < least:
                 log.did(f"kept step {step}: distance on the checking data {least:.4g} -> {distance:.4g}")
                 best, least = [parameter.detach().clone() for parameter in trained.parameters()], distance
             else:

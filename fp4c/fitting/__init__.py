@@ -1,7 +1,1 @@
 """Choosing the quantized weights and input transforms."""
-
-KNOBS = {}
-
-
-def X(name, default):
-    return KNOBS.get(name, default)

@@ -37,7 +37,7 @@ def fit_group(
     # Least squares and scale searches both shrink the output a little. That adds up over layers as noise does not.
     unbiased = belief if effort.unbias else 0
     weight = weight * _row_gains(weight, m)[:, None] ** unbiased
-    moment = _damped(m.z_z, ROUNDING_DAMPING + doubt / 2, noise)
+    moment = _damped(m.z_z, ROUNDING_DAMPING + 1.5 * doubt, noise)
     format = quantizer.format
     peaks = format.weight_peaks if effort.search_weight_scales else [format.element.largest]
     blocks = round_weight(weight, moment if effort.compensate else moment.diag().diag(), format, peaks)
