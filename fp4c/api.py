@@ -12,7 +12,6 @@ from fp4c.compiled import Compiled
 from fp4c.data import read
 from fp4c.errors import Error
 from fp4c.fitting.effort import Effort
-from fp4c.log import Record
 from fp4c.options import Options
 from fp4c.source import Source
 
@@ -58,7 +57,6 @@ def compile(
     elif isinstance(model, ExportedProgram) and model.example_inputs:
         compiled.fit([Call.bind(source.signature, *model.example_inputs)], "the program's example input")
     else:
-        waiting = Record("capture")
-        waiting.note("no data was given: the model is captured, calibrated and measured at its first call")
-        compiled.log.records.append(waiting)
+        with compiled.log.recording("capture") as record:
+            record.note("no data was given: the model is captured, calibrated and measured at its first call")
     return compiled

@@ -1,6 +1,5 @@
 """From a model and data to a finished program: capture, divide the data, run the passes."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -10,11 +9,12 @@ from torch import fx
 
 from fp4c import data as batches
 from fp4c import language
+from fp4c.batching import Cutter
 from fp4c.calls import Call
 from fp4c.capture import Interface, capture
 from fp4c.errors import Error
 from fp4c.graph import describe
-from fp4c.log import Log, Record
+from fp4c.log import Log
 from fp4c.metric import Metric
 from fp4c.options import Options
 from fp4c.passes import manager
@@ -31,14 +31,6 @@ class Variant:
     example: Call
     qdq: fx.GraphModule
     fused: fx.GraphModule
-
-
-@contextmanager
-def _step(log: Log, name: str) -> Iterator[Record]:
-    record, start = Record(name), time.perf_counter()
-    yield record
-    record.seconds = time.perf_counter() - start
-    log.records.append(record)
 
 
 @contextmanager
@@ -65,9 +57,8 @@ def build(source: Source, calls: list[Call] | None, origin: str, options: Option
         calls = calls or _written(source, wanted + checking + batches.MEASURING_POSITIONS, ("input_ids",), log)
         example = calls[0].map(torch.clone)
         graph, interface = _capture(source, example, log)
-        metric, outputs_per_row = _try_out(graph, interface, calls, options)
-        pieces = batches.cut_up(calls, interface.accepts, outputs_per_row, options.seed)
-        data = batches.divide(pieces, origin, wanted, needs_checking)
+        metric, cutter, pieces = _try_out(graph, interface, calls, options)
+        data = batches.divide(pieces, cutter, origin, wanted, needs_checking)
         if is_given and effort.written_positions and language.can_write(source.module):
             # Users' traffic never matches their data, so fit on text of every kind that the model knows as well.
             written = _written(source, effort.written_positions + checking, interface.inputs.names, log)
@@ -81,22 +72,26 @@ def build(source: Source, calls: list[Call] | None, origin: str, options: Option
     return program, Variant(interface, example, program.qdq, program.graph)
 
 
-def _try_out(graph: fx.GraphModule, interface: Interface, calls: list[Call], options: Options) -> tuple[Metric, int]:
-    """Check the data against the graph. Returns the metric that suits its outputs, and their size for one row."""
+def _try_out(
+    graph: fx.GraphModule, interface: Interface, calls: list[Call], options: Options
+) -> tuple[Metric, Cutter, list[Call]]:
+    """Check the data against the graph. Returns the metric that suits its outputs, and the data in small pieces."""
     for index, call in enumerate(calls):
         if not interface.accepts(call):
             raise Error(
                 f"Batch {index} ({call}) does not fit the graph captured from batch 0 ({calls[0]}). "
                 "Give every batch the same arguments, types and feature sizes."
             )
-    row = next(batches.cut(calls[0], 1, interface.accepts))
+    cutter = Cutter.find(graph, interface, calls)
+    row = cutter.cut(calls[0], 1)[0]
     with row.blamed():
         outputs = graph(*row.tensors)
-    return Metric.of(interface.outputs, outputs, options.metric), max(1, sum(map(torch.numel, outputs)))
+    pieces = batches.cut_up(calls, cutter, max(1, sum(map(torch.numel, outputs))), options.seed)
+    return Metric.of(interface.outputs, outputs, options.metric), cutter, pieces
 
 
 def _written(source: Source, tokens: int, names: tuple[str, ...], log: Log) -> list[Call]:
-    with _step(log, "write") as record:
+    with log.recording("write") as record:
         if not set(names) <= {"input_ids", "attention_mask"}:
             record.declined(
                 "the data has other arguments than input_ids and attention_mask, which the model cannot write"
@@ -109,7 +104,7 @@ def _written(source: Source, tokens: int, names: tuple[str, ...], log: Log) -> l
 
 
 def _capture(source: Source, example: Call, log: Log) -> tuple[fx.GraphModule, Interface]:
-    with _step(log, "capture") as record:
+    with log.recording("capture") as record:
         graph, interface = capture(source.module, example)
         shapes = ", ".join(
             f"{n}{list(shape)}" for n, shape in zip(interface.inputs.names, interface.shapes, strict=True)

@@ -67,7 +67,9 @@ class Call:
             bound = signature.bind(*args, **kwargs)
         except TypeError as error:
             expected = ", ".join(signature.parameters)
-            raise Error(f"These arguments do not fit the model: {error}. It takes: {expected}.") from error
+            raise Error(
+                f"These arguments do not fit the model: {error}. It takes: {expected}. Leave labels out."
+            ) from error
         named: dict[str, Any] = {}
         for name, value in bound.arguments.items():
             parameter = signature.parameters[name]
@@ -85,6 +87,8 @@ class Call:
         """Around a run of the original model, whose failure is the data's fault."""
         try:
             yield
+        except torch.OutOfMemoryError:
+            raise
         except (RuntimeError, IndexError) as error:
             raise Error(f"The model fails on a batch of {self} ({first_line(error)}). Check its values.") from error
 
@@ -105,11 +109,10 @@ class Call:
 
     @cached_property
     def masks(self) -> list[Tensor]:
-        """[batch, position] masks, true at real positions. Hugging Face's marks those; torch.nn's marks the padding."""
-        named = [(name, tensor) for name, tensor in zip(self.structure.names, self.tensors, strict=True)]
+        """[batch, position], true at real positions. Hugging Face's marks those; an additive or torch.nn's, padding."""
         return [
-            (tensor != 0) == name.endswith("attention_mask")
-            for name, tensor in named
+            (tensor != 0) == (name.endswith("attention_mask") and not (tensor < 0).any())
+            for name, tensor in zip(self.structure.names, self.tensors, strict=True)
             if name.endswith(("attention_mask", "padding_mask")) and tensor.ndim == 2
         ]
 

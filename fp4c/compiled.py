@@ -3,6 +3,7 @@
 import copy
 import functools
 import os
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -24,6 +25,7 @@ from fp4c.passes.program import Program
 from fp4c.report import Report
 from fp4c.source import Source
 from fp4c.summary import summarise
+from fp4c.targets import target_of
 
 MOST_VARIANTS = 64
 
@@ -35,7 +37,8 @@ class Compiled(nn.Module):
         super().__init__()
         self.log = Log()
         self.graphs = nn.ModuleList()  # the fused graphs, one for each kind of call seen
-        self.device = source.device
+        # Callers look at a module's parameters to learn its device and dtype.
+        self.marker = nn.Parameter(torch.empty(0, dtype=source.dtype, device=source.device), requires_grad=False)
         self._source, self._options = source, options
         self._variants: list[Variant] = []
         self._running: dict[fx.GraphModule, fx.GraphModule] = {}
@@ -59,11 +62,19 @@ class Compiled(nn.Module):
         call = Call.bind(self._source.signature, args, kwargs)
         variant = self._variant(call)
         if variant.fused not in self._running:
-            retarget(variant.fused, self.device)
-            is_gpu = self.device.type == "cuda"
-            self._running[variant.fused] = codegen.launching(variant.fused, self.device) if is_gpu else variant.fused
+            self._running[variant.fused] = self._on_device(variant.fused)
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             return variant.interface.outputs.fill(self._running[variant.fused](*call.tensors))
+
+    def _on_device(self, graph: fx.GraphModule) -> fx.GraphModule:
+        retarget(graph, self.device)
+        if target_of(self.device) is not None:
+            return codegen.launching(graph, self.device)
+        if self.device.type != "cpu":
+            warnings.warn(
+                f"fp4c has no kernels for {self.device}, so it simulates them: right, but slow.", stacklevel=1
+            )
+        return graph
 
     def _variant(self, call: Call) -> Variant:
         for variant in self._variants:
@@ -88,12 +99,22 @@ class Compiled(nn.Module):
         return self._variants[0]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Compiled":
-        probes = [torch.empty(0, dtype=dtype, device=self.device) for dtype in (torch.float32, torch.bfloat16)]
-        if any(fn(probe).dtype != probe.dtype for probe in probes):
+        probe = fn(self.marker)
+        if probe.dtype != self.dtype:
             raise Error("A compiled model cannot change dtype. Cast the original, then compile it.")
-        self.device = fn(probes[0]).device
         self._running.clear()
-        return super()._apply(fn, recurse)
+        return super()._apply(lambda tensor: tensor.to(probe.device), recurse)
+
+    def _load_from_state_dict(self, *_: Any, **__: Any) -> None:
+        raise Error("A compiled model cannot load other weights. Load them into the original, then compile it.")
+
+    @property
+    def device(self) -> torch.device:
+        return self.marker.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.marker.dtype
 
     @property
     def report(self) -> Report:

@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import itertools
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from fp4c.batching import Cutter
 from fp4c.calls import Call
 from fp4c.errors import Error
 
@@ -31,9 +32,13 @@ class Data:
 
 
 def read(data: Any, signature: inspect.Signature, device: torch.device) -> list[Call]:
-    """Each batch is a tensor, a tuple of arguments, or a dict of keyword arguments. One bare batch will do."""
+    """Each batch is a tensor, a tuple of arguments, or a dict of keyword arguments. One bare tensor or dict will do."""
     if isinstance(data, Tensor | np.ndarray | Mapping):
         data = [data]
+    if isinstance(data, tuple) and 1 < len(data) <= len(signature.parameters) and isinstance(data[0], Tensor):
+        raise Error(
+            "data is a tuple, which could be one batch or several. Pass [data] for one, list(data) for several."
+        )
     if isinstance(data, str | bytes) or not isinstance(data, Iterable):
         raise Error(f"data is a {type(data).__name__}. Pass batches: tensors, tuples of arguments or dicts of them.")
     calls = [_call(batch, index, signature, device) for index, batch in enumerate(itertools.islice(data, MOST_BATCHES))]
@@ -63,10 +68,10 @@ def check(call: Call, where: str) -> Call:
     return call
 
 
-def cut_up(calls: list[Call], accepts: Callable[[Call], bool], outputs_per_row: int, seed: int) -> list[Call]:
+def cut_up(calls: list[Call], cutter: Cutter, outputs_per_row: int, seed: int) -> list[Call]:
     """The data as distinct pieces in random order, small enough to hold some out and to keep their outputs."""
-    size = max(1, min(sum(map(_rows, calls)) // PIECES, MOST_OUTPUTS // outputs_per_row))
-    pieces = [piece for call in calls for piece in cut(call, size, accepts) if all(m.any() for m in piece.masks)]
+    size = max(1, min(sum(map(cutter.rows, calls)) // PIECES, MOST_OUTPUTS // outputs_per_row))
+    pieces = [piece for call in calls for piece in cutter.cut(call, size) if all(m.any() for m in piece.masks)]
     # A repeated batch on both sides of the divide would not be held out.
     pieces = list({_fingerprint(piece): piece for piece in pieces}.values())
     if not pieces:
@@ -75,16 +80,16 @@ def cut_up(calls: list[Call], accepts: Callable[[Call], bool], outputs_per_row: 
     return pieces
 
 
-def divide(pieces: list[Call], origin: str, fitting_positions: int, needs_checking: bool) -> Data:
+def divide(pieces: list[Call], cutter: Cutter, origin: str, fitting_positions: int, needs_checking: bool) -> Data:
     """Hold out an eighth of the pieces, and more if fitting leaves some. Set a sixteenth aside for checking."""
     if len(pieces) == 1:
-        return Data(pieces, [], pieces, f"one sample of {origin}, which also set the scales: nothing was held out")
+        return Data(pieces, [], pieces, f"one batch of {origin}, which also set the scales: nothing was held out")
     held_out = take(pieces[: max(len(pieces) // 8, min(len(pieces) // 2, 2))], fitting_positions)
     rest = pieces[len(held_out) :]
     checking = take(rest[: len(pieces) // 16], CHECKING_POSITIONS * needs_checking)
     fitting = take(rest[len(checking) :], fitting_positions)
     held_out += take(rest[len(checking) + len(fitting) :], MEASURING_POSITIONS - sum(map(positions, held_out)))
-    return Data(fitting, checking, held_out, f"{sum(map(_rows, held_out))} held-out rows of {origin}")
+    return Data(fitting, checking, held_out, f"{sum(map(cutter.rows, held_out))} held-out rows of {origin}")
 
 
 def take(calls: list[Call], wanted: int) -> list[Call]:
@@ -99,20 +104,6 @@ def positions(call: Call) -> int:
     if not first.is_floating_point():
         return int(call.masks[0].sum()) if call.masks else first.numel()
     return first.shape[:-1].numel() if first.ndim < 4 else max(len(first), first[:, 0].numel() // 256)
-
-
-def _rows(call: Call) -> int:
-    return next((len(tensor) for tensor in call.tensors if tensor.ndim), 1)
-
-
-def cut(call: Call, size: int, accepts: Callable[[Call], bool]) -> Iterator[Call]:
-    """Cut along the first axis, where the graph takes the pieces."""
-    rows = _rows(call)
-    pieces = [
-        Call(call.structure, [t[start : start + size] if t.shape[:1] == (rows,) else t for t in call.tensors])
-        for start in range(0, rows, size)
-    ]
-    yield from pieces if all(map(accepts, pieces)) else [call]
 
 
 def _fingerprint(call: Call) -> bytes:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from fp4c.graph import args_of, held, target_of
+from fp4c.graph import args_of, callee, held
 from fp4c.operators import Linear
 
 # Stands in for the graph's layers: it is given a layer and its input, and returns the output.
@@ -54,6 +54,6 @@ class Run:
     def evaluate(self, node: fx.Node) -> Any:
         args, kwargs = fx.map_arg((args_of(node), node.kwargs), self.values.__getitem__)
         if node.op == "call_function":
-            return target_of(node)(*args, **kwargs)
+            return callee(node)(*args, **kwargs)
         attribute = held(self.schedule.graph, node)
         return attribute if node.op == "get_attr" else self.layer(attribute, *args)

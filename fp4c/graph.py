@@ -11,6 +11,10 @@ from torch import Tensor, fx, nn
 
 M = TypeVar("M", bound=nn.Module)
 
+aten = torch.ops.aten
+RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
+CASTS = (aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten.type_as.default, aten._to_copy.default)
+
 
 @dataclass(frozen=True)
 class TensorType:
@@ -29,7 +33,7 @@ def args_of(node: fx.Node) -> tuple[Any, ...]:
     return node.args
 
 
-def target_of(node: fx.Node) -> Any:
+def callee(node: fx.Node) -> Any:
     return node.target
 
 
@@ -81,7 +85,7 @@ def tidy(graph: fx.GraphModule) -> fx.GraphModule:
 
 def data_users(node: fx.Node) -> list[fx.Node]:
     """The users that read the node's values, not just its size."""
-    return [user for user in node.users if user.target is not torch.ops.aten.sym_size.int]
+    return [user for user in node.users if user.target is not aten.sym_size.int]
 
 
 def dataflow(graph: fx.GraphModule) -> nx.DiGraph:

@@ -1,7 +1,9 @@
 """The pass log: what each pass did and declined, why, and how long it took."""
 
+import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, TypeVar
 
@@ -52,6 +54,13 @@ class Record:
 @dataclass
 class Log:
     records: list[Record] = field(default_factory=list)
+
+    @contextmanager
+    def recording(self, name: str) -> Iterator[Record]:
+        record, start = Record(name), time.perf_counter()
+        yield record
+        record.seconds = time.perf_counter() - start
+        self.records.append(record)
 
     def before(self, name: str) -> str:
         """The graph as the last run of the named pass found it."""

@@ -25,6 +25,8 @@ class Source:
                 raise Error(f"The model's {name} has no values yet. Load or initialise its weights first.")
             if tensor.isnan().any() or (isinstance(tensor, nn.Parameter) and tensor.isinf().any()):
                 raise Error(f"The model's {name} holds NaN or infinity. Repair or reload its weights.")
+        if len({tensor.device for _, tensor in named_tensors(module)}) > 1:
+            raise Error("The model is spread over several devices. Move it to one.")
         try:
             self.module = copy.deepcopy(module).requires_grad_(False)
         except Exception as error:
@@ -41,6 +43,10 @@ class Source:
     @property
     def device(self) -> torch.device:
         return next((tensor.device for _, tensor in named_tensors(self.module)), torch.device("cpu"))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next((t.dtype for _, t in named_tensors(self.module) if t.is_floating_point()), torch.float32)
 
     def release(self, quantized: Iterable[Tensor], in_use: Iterable[Tensor]) -> None:
         """Free the weights that packed ones replace. Tracing needs only their shapes; any other use would give NaN."""

@@ -9,6 +9,8 @@ from fp4c.log import Record, progress
 from fp4c.operators import InputQuantizer
 from fp4c.passes.program import Program
 
+FEWEST_OUTPUTS = 16  # with fewer, an input transform would take more room than the weights
+
 
 def calibrate(program: Program, log: Record) -> None:
     if program.quantized:
@@ -16,10 +18,11 @@ def calibrate(program: Program, log: Record) -> None:
         return
     options, groups = program.options, program.chosen
     format, effort = options.format, options.effort
-    carried = allot_carried(groups, format) if effort.carry and not options.portable else {}
+    transformed = [g for g in groups if not options.portable and g.size >= FEWEST_OUTPUTS * g.width]
+    carried = allot_carried(transformed, format) if effort.carry else {}
     sweep = Sweep(program.canonical, program.data.fitting, not options.portable, effort)
     for group in progress(groups, "calibrate"):
-        if options.portable:
+        if group not in transformed:
             quantizer = InputQuantizer(format, [format.element.largest], torch.ones(()))
         else:
             quantizer = design_quantizer(group.statistics, format, carried.get(group, 0), effort)

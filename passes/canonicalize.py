@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fp4c.graph import args_of, attach, data_users, duplicate, held, target_of, tidy, type_of
+from fp4c.graph import CASTS, RESHAPES, args_of, attach, callee, data_users, duplicate, held, tidy, type_of
 from fp4c.log import Record
 from fp4c.operators import Linear
 from fp4c.passes.program import Program
@@ -20,9 +20,7 @@ PRODUCTS = {
     aten.mm.default: (0, 1, 2, False),
     aten.matmul.default: (0, 1, 2, False),
 }
-OTHER_PRODUCTS = (aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution, aten.einsum, aten.bmm, aten._grouped_mm)
-RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
-CASTS = (aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten.type_as.default, aten._to_copy.default)
+NOT_PRODUCTS = (aten.embedding.default, aten.add.Tensor, aten.slice.Tensor, aten.expand.default, aten.cat.default)
 IDENTITIES = (aten.alias.default, aten.detach.default, aten.lift_fresh_copy.default)
 
 
@@ -32,20 +30,29 @@ def canonicalize(program: Program, log: Record) -> None:
     log.did(f"dropped {dropped} operators that do nothing")
     constants, uses = _Constants(graph), Counter[str]()
     for node in list(graph.graph.nodes):
-        if node.target in PRODUCTS or getattr(node.target, "overloadpacket", None) in OTHER_PRODUCTS:
-            origin = next((o for o in map(constants.origin, reversed(node.all_input_nodes)) if o), None)
-            if origin is None:
-                continue
-            layer = _as_linear(node, constants) if node.target in PRODUCTS else f"{node.target} is not a plain product"
-            if isinstance(layer, str):
-                log.declined(layer, origin.removesuffix(".weight"))
-                continue
-            uses[layer.name] += 1
-            if uses[layer.name] > 1:
-                layer.name += f"#{uses[layer.name]}"
-            log.did(f"{node.target} became Linear", layer.name)
-            _replace(graph, node, layer)
+        matrices = [n for n in node.all_input_nodes if constants.origin(n) and _is_matrix(n)]
+        if not matrices or constants.origin(node) or node.target in NOT_PRODUCTS:
+            continue
+        layer = _as_linear(node, constants) if node.target in PRODUCTS else f"{node.target} is not a plain product"
+        if isinstance(layer, str):
+            for matrix in matrices:
+                log.declined(layer, constants.origins[matrix].removesuffix(".weight"))
+            continue
+        uses[layer.name] += 1
+        if uses[layer.name] > 1:
+            layer.name += f"#{uses[layer.name]}"
+        # In a graph for another kind of call, a name must not come to mean other weights than it did.
+        formula = " ".join(constants.formula(n) for n in node.all_input_nodes if constants.origin(n))
+        if program.formulas.setdefault(layer.name, formula) != formula:
+            layer.name += "'"
+        log.did(f"{node.target} became Linear", layer.name)
+        _replace(graph, node, layer)
     program.graph = program.canonical = program.original = tidy(graph)
+
+
+def _is_matrix(node: fx.Node) -> bool:
+    kind = type_of(node)
+    return kind is not None and len(kind.shape) > 1 and kind.dtype.is_floating_point
 
 
 def _drop_idle_nodes(graph: fx.GraphModule) -> int:
@@ -83,16 +90,21 @@ class _Constants:
     def origin(self, node: Any) -> str | None:
         return self.origins.get(node)
 
+    def formula(self, node: fx.Node) -> str:
+        if node.op == "get_attr":
+            return self.origins[node]
+        return f"{node.target}{fx.map_arg((node.args, node.kwargs), self.formula)}"
+
     def value(self, node: fx.Node) -> Tensor:
         if node.op == "get_attr":
             return held(self.graph, node)
         args, kwargs = fx.map_arg((args_of(node), node.kwargs), self.value)
-        return target_of(node)(*args, **kwargs)
+        return callee(node)(*args, **kwargs)
 
 
 def _as_linear(node: fx.Node, constants: _Constants) -> Linear | str:
     """The product as a layer, or the reason that it is not one."""
-    *positions, is_transposed = PRODUCTS[target_of(node)]
+    *positions, is_transposed = PRODUCTS[callee(node)]
     x, weight, bias = (args_of(node)[i] if i < len(args_of(node)) else None for i in positions)
     origin, result = constants.origin(weight), type_of(node)
     if weight is None or origin is None or constants.origin(x):
@@ -113,7 +125,7 @@ def _as_linear(node: fx.Node, constants: _Constants) -> Linear | str:
 
 
 def _replace(graph: fx.GraphModule, node: fx.Node, layer: Linear) -> None:
-    x, last = args_of(node)[PRODUCTS[target_of(node)][0]], node
+    x, last = args_of(node)[PRODUCTS[callee(node)][0]], node
     users = data_users(node)
     # A product that takes only matrices is wrapped in a flatten and its inverse, which would stand in fusion's way.
     if x.target in RESHAPES and len(node.users) == 1 and users and users[0].target in RESHAPES:

@@ -69,6 +69,8 @@ def _train(program: Program, trained: nn.Module, pair: "_Pair", log: Record) -> 
         try:
             with torch.enable_grad():
                 pair.distance(data.fitting[order[step - 1]]).backward()
+        except torch.OutOfMemoryError:
+            raise
         except RuntimeError as error:
             log.declined(f"stopped at step {step}, which has no gradient ({first_line(error)})")
             break

@@ -25,8 +25,7 @@ def fold(program: Program, log: Record) -> None:
             log.declined("no weight produces this input alone, so it stays unbalanced", group.name)
             continue
         energy, importance = group.statistics.energy(0), group.statistics.importance
-        labels = origin.labels.to(energy.device)
-        scales = balance(_pooled(energy, labels), _pooled(importance, labels))
+        scales = balance(_pooled(energy, origin.labels), _pooled(importance, origin.labels))
         fold_into(program, group, scales)
         log.did("folded its balance into the weights that produce its input", group.name)
 
@@ -42,7 +41,7 @@ def fold_into(program: Program, group: Group, scales: Tensor) -> None:
 
 def _pooled(values: Tensor, labels: Tensor) -> Tensor:
     """Channels with one origin, such as those of heads that share their values, must share a scale."""
-    return labels.bincount(values)[labels]
+    return labels.bincount(values.cpu())[labels].to(values.device)  # a GPU would add in no fixed order
 
 
 def refold(program: Program, log: Record) -> None:

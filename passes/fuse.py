@@ -6,10 +6,9 @@ import torch
 from torch import fx, nn
 
 from fp4c.elementwise import MOST_TILES, is_supported
-from fp4c.graph import add_constant, args_of, attach, duplicate, held, target_of, tidy, type_of
+from fp4c.graph import CASTS, add_constant, args_of, attach, callee, duplicate, held, tidy, type_of
 from fp4c.log import Record
 from fp4c.operators import Gemm, OperandKind, dequantize
-from fp4c.passes.canonicalize import CASTS
 from fp4c.passes.program import Program
 
 aten = torch.ops.aten
@@ -26,7 +25,7 @@ def fuse(program: Program, log: Record) -> None:
             continue
         region, obstacle = _grow(product, order)
         order[_replace(graph, region)] = order[region[-1]]
-        steps = [target_of(node).overloadpacket.__name__ for node in region[1:] if node.target not in CASTS]
+        steps = [callee(node).overloadpacket.__name__ for node in region[1:] if node.target not in CASTS]
         log.did(f"epilogue: {', '.join(['scale', *steps])}", product.meta["name"])
         log.declined(f"epilogue ends: {obstacle}", product.meta["name"])
     program.graph = tidy(graph)
@@ -98,7 +97,7 @@ def _replace(graph: fx.GraphModule, region: list[fx.Node]) -> fx.Node:
             inside[node] = inside[args_of(node)[0]]
         else:
             inside[node] = epilogue.call_function(
-                target_of(node), *fx.map_arg((args_of(node), node.kwargs), inside.__getitem__)
+                callee(node), *fx.map_arg((args_of(node), node.kwargs), inside.__getitem__)
             )
     epilogue.output(inside[last])
 

@@ -1,6 +1,5 @@
 """Group the layers that read one tensor, and set aside those that must stay as they are."""
 
-from collections import defaultdict
 from fnmatch import fnmatchcase
 
 import networkx as nx
@@ -24,19 +23,18 @@ def group(program: Program, log: Record) -> None:
         **dict.fromkeys(_heads(program.graph, flow, layers), "a language model's head is left as it is"),
         **_kept([layer.name for layer in layers.values()], program.options.keep),
     }
-    readers = defaultdict(list)
-    for node, layer in layers.items():
-        if layer.name in program.ineligible:
-            log.declined(program.ineligible[layer.name], layer.name)
-        else:
-            readers[args_of(node)[0]].append(node)
-    if not readers:
+    for name, reason in program.ineligible.items():
+        log.declined(reason, name)
+    eligible = [node for node, layer in layers.items() if layer.name not in program.ineligible]
+    if not eligible:
         raise Error(
             f"The model has no layer to quantize: it has {len(layers)} linear layers, and {len(program.ineligible)} "
             "of them are left alone. Pass a model with linear layers, or narrow `keep`."
         )
     order = {node: index for index, node in enumerate(flow)}
-    for source, nodes in readers.items():
+    members = set(eligible)
+    for source in dict.fromkeys(args_of(node)[0] for node in eligible):
+        nodes = sorted(members.intersection(flow.successors(source)), key=order.__getitem__)
         found = Group(program.graph, source, nodes, _residual(nodes, order))
         program.groups.append(found)
         adds = ", adding to a residual stream" if found.residual else ""
@@ -44,14 +42,14 @@ def group(program: Program, log: Record) -> None:
 
 
 def _heads(graph: fx.GraphModule, flow: nx.DiGraph, layers: dict[fx.Node, Linear]) -> list[str]:
-    """Layers that give one score for each row of an embedding table, and feed no other layer."""
+    """Layers that give one score for each row of the largest embedding table, and feed no other layer."""
     tables = graph.graph.find_nodes(op="call_function", target=aten.embedding.default)
-    vocabularies = {args_of(node)[0].meta["type"].shape[0] for node in tables}
-    before_a_layer = nx.multi_source_dijkstra_path_length(
-        flow.reverse(copy=False), {args_of(n)[0] for n in layers} or flow
-    )
+    sizes = [args_of(node)[0].meta["type"].shape[0] for node in tables]
+    vocabulary = max((size for size in sizes if size.is_Integer), default=0)
     return [
-        layer.name for node, layer in layers.items() if len(layer.weight) in vocabularies and node not in before_a_layer
+        layer.name
+        for node, layer in layers.items()
+        if len(layer.weight) == vocabulary and not any(later in layers for _, later in nx.bfs_edges(flow, node))
     ]
 
 

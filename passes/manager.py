@@ -1,6 +1,5 @@
 """Runs passes: times each, records the graph around it, and verifies what it left."""
 
-import time
 from collections.abc import Callable, Iterable
 
 from torch import fx
@@ -22,17 +21,15 @@ class IllegalGraph(RuntimeError):
 def run(passes: Iterable[Pass], program: Program) -> None:
     boundary, text = _boundary(program.graph), describe(program.graph)
     for step in passes:
-        record, start = Record(step.__name__, before=text), time.perf_counter()
-        step(program, record)
-        try:
-            verify(program.graph)
-            if _boundary(program.graph) != boundary:
-                raise RuntimeError("its inputs or outputs changed type")
-        except RuntimeError as error:
-            raise IllegalGraph(f"The {record.name} pass left an illegal graph: {error}") from error
-        record.after = text = describe(program.graph)
-        record.seconds = time.perf_counter() - start
-        program.log.records.append(record)
+        with program.log.recording(step.__name__) as record:
+            step(program, record)
+            try:
+                verify(program.graph)
+                if _boundary(program.graph) != boundary:
+                    raise RuntimeError("its inputs or outputs changed type")
+            except RuntimeError as error:
+                raise IllegalGraph(f"The {record.name} pass left an illegal graph: {error}") from error
+            record.before, record.after = text, (text := describe(program.graph))
 
 
 def _boundary(graph: fx.GraphModule) -> list[object]:

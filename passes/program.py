@@ -33,6 +33,7 @@ class Program:
     original: fx.GraphModule = field(init=False)  # `canonical` before anything was folded into its weights
     qdq: fx.GraphModule = field(init=False)
     groups: list[Group] = field(default_factory=list)
+    formulas: dict[str, str] = field(default_factory=dict)  # how each layer's weight and bias are made, by its name
     ineligible: dict[str, str] = field(default_factory=dict)  # reasons, by layer name
     quantized: dict[str, QuantizedLayer] = field(default_factory=dict)  # by layer name
     folded: dict[frozenset[str], Tensor] = field(default_factory=dict)  # input scales, by the names of a group

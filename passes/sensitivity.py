@@ -50,22 +50,23 @@ def _observe(program: Program, schedule: Schedule, call: Call) -> set[str]:
     probe = program.metric.probe(call, outputs)
     try:
         gradients = torch.autograd.grad(probe, list(inputs.values()), materialize_grads=True)
+    except torch.OutOfMemoryError:
+        raise
     except RuntimeError:  # an operator on the way has no derivative
         gradients = tuple(map(torch.zeros_like, inputs.values()))
     unreached = set()
     with torch.no_grad():
-        for (group, tensor), gradient in zip(inputs.items(), gradients, strict=True):
-            x = call.rows(tensor)
-            if gradient.any() and gradient.isfinite().all():
-                group.statistics.add(x, call.rows(gradient))
-            else:
-                group.statistics.add(x, _local_gradient(group, x))
+        for (group, x), gradient in zip(inputs.items(), gradients, strict=True):
+            if not (gradient.any() and gradient.isfinite().all()):
+                gradient = _local_gradient(group, call, x)
                 unreached.add(group.name)
+            group.statistics.add(x, gradient)
     return unreached
 
 
-def _local_gradient(group: Group, x: Tensor) -> Tensor:
+def _local_gradient(group: Group, call: Call, x: Tensor) -> Tensor:
     """As if the group's own output were the model's."""
-    weight = torch.cat([layer.weight for layer in group.layers.values()]).float()
-    size = linear(x.float(), weight).norm()
-    return (weight.norm(dim=0) / torch.where(size > 0, size, torch.inf)).expand_as(x)
+    weight, real = torch.cat([layer.weight for layer in group.layers.values()]).float(), call.real(x)
+    size = linear(call.rows(x).float(), weight).norm()
+    gradient = (weight.norm(dim=0) / torch.where(size > 0, size, torch.inf)).expand_as(x)
+    return gradient if real is None else gradient * real.view(*x.shape[:-1], 1)

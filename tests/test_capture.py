@@ -72,6 +72,8 @@ def test_the_dtype_is_kept(dtype):
     assert relative_error(model(data[0]), result(data[0])) < 0.01
     with pytest.raises(fp4c.Error, match="cannot change dtype"):
         result.float()
+    assert torch.equal(result(data[0]), result.to(dtype)(data[0]))
+    assert next(result.parameters()).dtype == dtype
 
 
 def test_a_plain_module_is_captured_at_its_first_call():
@@ -146,3 +148,32 @@ def test_a_convolution_stays_and_the_log_says_why():
     result = compiled(model, images.split(1))
     assert relative_error(model(images), result(images)) < 0.01
     assert "conv2d.default is not a plain product [0]" in str(result.log)
+
+
+class Choosing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weights = nn.Parameter(torch.randn(2, 32, 64))
+
+    def forward(self, x, second=False):
+        return nn.functional.linear(x, self.weights[int(second)])
+
+
+def test_a_call_that_needs_other_weights_is_refused():
+    result, (x,) = compiled(Choosing(), models.vectors()), models.vectors(1)
+    with pytest.raises(fp4c.Error, match="in a new way"):
+        result(x, True)
+    with pytest.raises(fp4c.Error, match="cannot load"):
+        result.load_state_dict(result.state_dict())
+
+
+def test_weights_that_no_layer_holds_are_named_in_the_log():
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.memory, self.out = nn.LSTM(64, 32, batch_first=True), nn.Linear(32, 16)
+
+        def forward(self, x):
+            return self.out(self.memory(x)[0])
+
+    assert "memory.weight_ih_l0" in str(compiled(Recurrent(), [torch.randn(8, 3, 64)]).log)

@@ -97,3 +97,9 @@ def test_a_call_of_the_wrong_width():
     compiled = fp4c.compile(models.mlp(), models.vectors(), effort="fast")
     with pytest.raises(fp4c.Error, match=r"input \[4, 60\]"):
         compiled(X[:, :60])
+
+
+def test_a_bare_tuple_is_ambiguous():
+    ids = models.text(1)[0]["input_ids"]
+    with pytest.raises(fp4c.Error, match="one batch or several"):
+        fp4c.compile(models.bert(), (ids, torch.ones_like(ids)))

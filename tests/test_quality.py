@@ -167,3 +167,37 @@ class Scorer(nn.Linear):
 def test_a_single_logit_is_not_measured_by_its_softmax():
     report = fp4c.compile(Scorer(64, 1), models.vectors(), tolerance=None).report
     assert report.metric == "relative squared error" and report.quality > 1e-3
+
+
+class Attending(nn.Module):
+    def __init__(self, batch_first):
+        super().__init__()
+        torch.manual_seed(0)
+        self.attention = nn.MultiheadAttention(64, 4, batch_first=batch_first)
+        self.attention.in_proj_weight.data[:128] *= 4
+
+    def forward(self, x, key_padding_mask=None):
+        return self.attention(x, x, x, key_padding_mask, need_weights=False)[0]
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_quality_is_measured_on_whole_sequences_whichever_axis_is_first(batch_first):
+    model, (x, *data) = Attending(batch_first), (batch.view(16, 16, 64) for batch in models.vectors(3, 256))
+    compiled = fp4c.compile(model, data, tolerance=None, effort="fast")
+    assert compiled.report.quality == pytest.approx(relative_error(model(x), compiled(x)), rel=0.25)
+    assert "4 held-out rows" in compiled.report.basis
+
+
+def test_padding_is_found_where_a_layer_sees_time_first():
+    lengths = torch.randint(3, 9, (96, 1), generator=torch.Generator().manual_seed(0))
+    padding, (x,) = torch.arange(8) >= lengths, models.vectors(1, 96 * 8)
+    x = x.view(96, 8, 64)
+    first, second = (
+        fp4c.compile(Attending(True), [(x.masked_fill(padding[..., None], filler), padding)], tolerance=None)
+        for filler in (0, 50)
+    )
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
+
+
+def test_a_narrow_layer_does_not_grow():
+    assert fp4c.compile(nn.Linear(64, 1), models.vectors(), tolerance=None).report.bits_per_weight < 7

@@ -6,14 +6,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, fx
 
-from fp4c.graph import args_of, data_users, held, target_of, type_of
+from fp4c.graph import RESHAPES, args_of, callee, data_users, held, type_of
 from fp4c.operators import Linear
 
 aten = torch.ops.aten
 
 # For each norm, the positions of its weight and bias among the arguments.
 NORMS = {aten.layer_norm.default: (2, 3), aten.rms_norm.default: (2,)}
-RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 MOVES = (aten.transpose.int, aten.permute.default, aten.unsqueeze.default, aten.slice.Tensor, aten.select.int)
 SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.chunk.default, aten.unbind.int)
 # Scaling an operand of one of these by a positive number scales the result alike.
@@ -55,12 +54,12 @@ def fold_scales(graph: fx.GraphModule, origin: Origin, readers: list[fx.Node], s
         factors = scales.new_ones(_shape(node)[-1]).index_put_((origin.labels.to(scales.device),), scales)
         if isinstance(holder, Linear):
             bias = None if holder.bias is None else _scaled(holder.bias, factors)
-            setattr(graph, target_of(node), Linear(holder.name, _scaled(holder.weight, factors[:, None]), bias))
+            setattr(graph, callee(node), Linear(holder.name, _scaled(holder.weight, factors[:, None]), bias))
         else:
-            setattr(graph, target_of(node), _scaled(holder, factors))
+            setattr(graph, callee(node), _scaled(holder, factors))
     for node in readers:
         layer = held(graph, node)
-        setattr(graph, target_of(node), Linear(layer.name, _scaled(layer.weight, 1 / scales), layer.bias))
+        setattr(graph, callee(node), Linear(layer.name, _scaled(layer.weight, 1 / scales), layer.bias))
 
 
 def _scaled(tensor: Tensor, factors: Tensor) -> Tensor:
@@ -79,7 +78,7 @@ def _trace(graph: fx.GraphModule, node: fx.Node) -> Origin | None:
     if node.op == "call_module" or (node.op == "get_attr" and channels.numel() == shape[-1]):
         return Origin([node], channels)
     if node.target in NORMS:
-        terms = [args_of(node)[i] for i in NORMS[target_of(node)] if i < len(args_of(node))]
+        terms = [args_of(node)[i] for i in NORMS[callee(node)] if i < len(args_of(node))]
         holders = [term for term in terms if term is not None]
         is_own = all(h.op == "get_attr" and len(h.users) == 1 and _shape(h) == shape[-1:] for h in holders)
         return Origin(holders, channels) if terms and terms[0] is not None and is_own else None
@@ -112,10 +111,10 @@ def _relabel(node: fx.Node, labels: Tensor, shape: list[int]) -> Tensor:
     if node.target in RESHAPES:
         return labels.reshape(shape)
     if node.target in MOVES:
-        return target_of(node)(labels, *args_of(node)[1:], **node.kwargs)
+        return callee(node)(labels, *args_of(node)[1:], **node.kwargs)
     if node.target is operator.getitem:
         split, index = args_of(node)
-        return target_of(split)(labels, *args_of(split)[1:], **split.kwargs)[index]
+        return callee(split)(labels, *args_of(split)[1:], **split.kwargs)[index]
     if node.target not in HOMOGENEOUS:
         # Attention mixes positions, so they must share a label: -1 marks those that do not. Heads may share values.
         labels = torch.where((labels == labels[..., :1, :]).all(-2, keepdim=True), labels[..., :1, :], -1)

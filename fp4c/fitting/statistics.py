@@ -32,11 +32,15 @@ class Statistics:
     """
 
     def __init__(self) -> None:
-        self.batches: list[tuple[Tensor, Tensor]] = []  # each position's capping and gradient energy
+        self.live: list[Tensor | None] = []  # for each batch, the positions that count; None for all
+        self.batches: list[tuple[Tensor, Tensor]] = []  # their capping and their gradient's energy
         self.weight = self.first = self.second = self.gradient = torch.zeros((), dtype=torch.float64)
 
     def add(self, x: Tensor, gradient: Tensor) -> None:
-        x, squared = x.float(), gradient.float().square()
+        """Only positions that the output depends on count. That leaves padding out, however a layer lays it out."""
+        live = gradient.any(-1).flatten()
+        self.live.append(None if live.all() or not live.any() else live)
+        x, squared = self.rows(-1, x).float(), self.rows(-1, gradient).float().square()
         cap, pull = capping(x), squared.sum(1)
         weights, energy = cap * pull, x.square()
         self.batches.append((cap, pull))
@@ -44,6 +48,11 @@ class Statistics:
         self.first = self.first + (weights @ x).double()
         self.second = self.second + (weights @ energy).double()
         self.gradient = self.gradient + (cap * energy.sum(1) @ squared).double()
+
+    def rows(self, batch: int, tensor: Tensor) -> Tensor:
+        """A batch's tensor at this group, as a matrix of the positions that count."""
+        matrix, live = tensor.reshape(-1, tensor.shape[-1]), self.live[batch]
+        return matrix if live is None else matrix[live]
 
     @property
     def positions(self) -> int:

@@ -1,6 +1,8 @@
 """The original and the partly quantized model, run side by side from one group to the next."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import starmap
 
 import torch
 from torch import Tensor, fx
@@ -22,14 +24,14 @@ class Sweep:
 
     def __init__(self, graph: fx.GraphModule, calls: Sequence[Call], may_add_bias: bool, effort: Effort) -> None:
         schedule = Schedule(graph)
-        self.calls, self.may_add_bias, self.effort = calls, may_add_bias, effort
+        self.may_add_bias, self.effort = may_add_bias, effort
         self.originals, self.quantized = ([Run(schedule, c.tensors, Linear.roughly) for c in calls] for _ in range(2))
 
     def fit(self, group: Group, quantizer: InputQuantizer) -> dict[str, QuantizedLayer]:
         """Set the quantizer's tensor scale and fit the group's layers, which the quantized model uses from here on."""
         first = group.nodes[0]
         inputs = [quantizer.transform(run.until(first).values[group.source]) for run in self.quantized]
-        quantizer.tensor_scale = input_tensor_scale(map(Call.rows, self.calls, inputs), quantizer.format)
+        quantizer.tensor_scale = input_tensor_scale(starmap(group.statistics.rows, enumerate(inputs)), quantizer.format)
         for index, x in enumerate(inputs):
             inputs[index] = quantizer.round(x).dequantize()
 
@@ -48,9 +50,8 @@ class Sweep:
         layers, first = group.layers.values(), group.nodes[0]
         weight = torch.cat([layer.weight for layer in layers]).to(rough_dtype(inputs[0].device))
         weights = group.statistics.position_weights(self.effort.weigh_positions)
-        for call, original, quantized, z, w in zip(
-            self.calls, self.originals, self.quantized, inputs, weights, strict=True
-        ):
+        for batch, (original, quantized) in enumerate(zip(self.originals, self.quantized, strict=True)):
+            rows, z, w = partial(group.statistics.rows, batch), inputs[batch], weights[batch]
             y = rough_linear(original.until(first).values[group.source].float(), weight)
             for (node, layer), part in zip(
                 group.layers.items(), y.split([len(n.weight) for n in layers], -1), strict=True
@@ -58,9 +59,9 @@ class Sweep:
                 original.values[node] = _finished(part, layer.bias, layer)
             drift = y.new_empty(len(w), 0)
             if group.residual is not None and self.effort.drift_step:
-                drift = call.rows(original.values[group.residual] - quantized.values[group.residual]).float()
+                drift = rows(original.values[group.residual] - quantized.values[group.residual]).float()
                 drift = drift * capping(drift)[:, None]
-            yield Sample(call.rows(z), call.rows(y), w, drift)
+            yield Sample(rows(z), rows(y), w, drift)
 
 
 def _finished(product: Tensor, bias: Tensor | None, layer: Linear) -> Tensor:
