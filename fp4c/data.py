@@ -89,7 +89,8 @@ def divide(pieces: list[Call], cutter: Cutter, origin: str, fitting_positions: i
     checking = take(rest[: len(pieces) // 16], CHECKING_POSITIONS * needs_checking)
     fitting = take(rest[len(checking) :], fitting_positions)
     held_out += take(rest[len(checking) + len(fitting) :], MEASURING_POSITIONS - sum(map(positions, held_out)))
-    return Data(fitting, checking, held_out, f"{sum(map(cutter.rows, held_out))} held-out rows of {origin}")
+    held, total = (sum(map(cutter.rows, calls)) for calls in (held_out, pieces))
+    return Data(fitting, checking, held_out, f"{held} held-out rows of {origin} (out of {total} rows)")
 
 
 def take(calls: list[Call], wanted: int) -> list[Call]:

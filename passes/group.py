@@ -42,9 +42,10 @@ def group(program: Program, log: Record) -> None:
 
 
 def _heads(graph: fx.GraphModule, flow: nx.DiGraph, layers: dict[fx.Node, Linear]) -> list[str]:
-    """Layers that give one score for each row of the largest embedding table, and feed no other layer."""
+    """Layers that give one score for each row of the largest table that inputs index, and feed no other layer."""
+    from_inputs = {node for layer in nx.bfs_layers(flow, graph.graph.find_nodes(op="placeholder")) for node in layer}
     tables = graph.graph.find_nodes(op="call_function", target=aten.embedding.default)
-    sizes = [args_of(node)[0].meta["type"].shape[0] for node in tables]
+    sizes = [args_of(node)[0].meta["type"].shape[0] for node in tables if node in from_inputs]
     vocabulary = max((size for size in sizes if size.is_Integer), default=0)
     return [
         layer.name

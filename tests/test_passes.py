@@ -6,6 +6,7 @@ import random
 import models
 import pytest
 import torch
+import transformers
 from models import relative_error
 from torch import nn
 
@@ -170,3 +171,9 @@ def test_bits_count_everything_that_is_stored(tmp_path):
     assert 4.5 < stored <= 4.75
     compiled.report.save(tmp_path / "report.json")
     assert json.loads((tmp_path / "report.json").read_text())["bits_per_weight"] == compiled.report.bits_per_weight
+
+
+def test_a_two_class_head_is_not_taken_for_a_language_models():
+    model = transformers.BertForSequenceClassification(models.bert().config).eval()  # it has two token types too
+    data = [batch | {"token_type_ids": batch["input_ids"] % 2} for batch in models.text()]
+    assert all(layer.eligible for layer in fast(model, data).report.layers)
