@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import fx
 
 from fp4c.codegen.build import build
@@ -12,6 +11,7 @@ from fp4c.codegen.kernel import Kernel, find_kernels
 from fp4c.codegen.source import source
 from fp4c.errors import require
 from fp4c.files import staged
+from fp4c.graph import dtype_name
 from fp4c.operators import Gemm
 from fp4c.targets import Target
 
@@ -42,7 +42,7 @@ def emit_kernels(graph: fx.GraphModule, target: Target, folder: Path) -> Path:
 def _describe_kernel(kernel: Kernel) -> dict[str, str]:
     return {
         "format": kernel.format,
-        "dtype": _dtype_name(kernel.dtype),
+        "dtype": dtype_name(kernel.dtype),
         "source": f"{kernel.name}.py",
         "ptx": f"{kernel.name}.ptx",
         "cubin": f"{kernel.name}.cubin",
@@ -59,11 +59,7 @@ def _describe_node(node: fx.Node, gemm: Gemm, kernel: Kernel) -> dict[str, Any]:
         "K": gemm.weight.shape[1],
         "input": str(x),
         "operands": [
-            {"name": name, "kind": kind, "dtype": _dtype_name(dtype), "node": str(argument)}
+            {"name": name, "kind": kind, "dtype": dtype_name(dtype), "node": str(argument)}
             for (name, kind, dtype), argument in zip(kernel.operands, arguments, strict=True)
         ],
     }
-
-
-def _dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -24,6 +24,10 @@ class TensorType:
     dtype: torch.dtype
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def type_of(node: Any) -> TensorType | None:
     return node.meta.get("type") if isinstance(node, fx.Node) else None
 
@@ -113,7 +117,7 @@ def describe(graph: fx.GraphModule) -> str:
     lines = []
     for node in graph.graph.nodes:
         kind = type_of(node)
-        annotation = f": {str(kind.dtype).removeprefix('torch.')}{list(kind.shape)}" if kind else ""
+        annotation = f": {dtype_name(kind.dtype)}{list(kind.shape)}" if kind else ""
         arguments = ", ".join([*map(str, node.args), *(f"{key}={value}" for key, value in node.kwargs.items())])
         if node.op == "call_function":
             action = f"{getattr(node.target, '__name__', node.target)}({arguments})"

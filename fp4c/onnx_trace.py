@@ -16,7 +16,7 @@ from torch.export import Dim
 from fp4c.build import Variant
 from fp4c.capture import Interface
 from fp4c.errors import Error, first_line
-from fp4c.graph import attach, duplicate, modules, retarget, tidy, type_of
+from fp4c.graph import attach, duplicate, held, modules, retarget, tidy, type_of
 from fp4c.onnx_lowering import DOMAIN, OPSET, Product
 from fp4c.operators import Linear, dequantize
 from fp4c.quiet import quiet
@@ -58,7 +58,7 @@ def _with_markers(qdq: fx.GraphModule) -> tuple[fx.GraphModule, list[Product]]:
     """A copy of the graph on the CPU, with none of fp4c's operators left."""
     graph = duplicate(qdq)
     for node in graph.graph.find_nodes(op="get_attr"):
-        if isinstance(value := getattr(graph, node.target), Tensor):
+        if isinstance(value := held(graph, node), Tensor):
             setattr(graph, node.target, value.cpu())
         elif isinstance(value, fx.GraphModule):
             setattr(graph, node.target, copy.deepcopy(value))
@@ -80,13 +80,13 @@ def _with_markers(qdq: fx.GraphModule) -> tuple[fx.GraphModule, list[Product]]:
 def _mark(graph: fx.GraphModule, node: Any, index: int) -> Product:
     """Replace a quantized product, and the gain and bias after it, by one marker."""
     quantizer, weight = (operand.args[0] for operand in node.args)
-    product = Product(node.meta["name"], getattr(graph, quantizer.target), getattr(graph, weight.target), [])
+    product = Product(node.meta["name"], held(graph, quantizer), held(graph, weight), [])
     while len(node.users) == 1:
         (user,) = node.users
         is_step = user.target in STEPS and not user.kwargs and type_of(user) == type_of(node)
         if not (is_step and getattr(user.args[1], "op", None) == "get_attr"):
             break
-        product.steps.append((STEPS[user.target], getattr(graph, user.args[1].target)))
+        product.steps.append((STEPS[user.target], held(graph, user.args[1])))
         node = user
     with graph.graph.inserting_before(node):
         arguments = (quantizer.args[0], product.weight.shape[0], index)

@@ -1,6 +1,6 @@
 """From a finished program to its report."""
 
-from fp4c.graph import modules
+from fp4c.graph import dtype_name, modules
 from fp4c.operators import Linear
 from fp4c.passes.program import Program
 from fp4c.report import Layer, Report
@@ -19,7 +19,7 @@ def summarise(source: Source, program: Program) -> Report:
             shared = sum(buffer.nbytes for buffer in fitted.input.buffers()) * layer.weight.numel() / group.size
             stored = shared + sum(part.nbytes for part in (fitted.weight, fitted.gain, fitted.bias) if part is not None)
         else:
-            format = str(layer.weight.dtype).removeprefix("torch.")
+            format = dtype_name(layer.weight.dtype)
             reason = str(group.promotion) if group else program.ineligible[layer.name]
             stored = sum(buffer.nbytes for buffer in layer.buffers())
         bits, damage = 8 * stored / layer.weight.numel(), group.damage if group else None

@@ -35,7 +35,7 @@ def group(program: Program, log: Record) -> None:
     members = set(eligible)
     for source in dict.fromkeys(args_of(node)[0] for node in eligible):
         nodes = sorted(members.intersection(flow.successors(source)), key=order.__getitem__)
-        found = Group(program.graph, source, nodes, _residual(nodes, order))
+        found = Group(program.graph, nodes, _residual(nodes, order))
         program.groups.append(found)
         adds = ", adding to a residual stream" if found.residual else ""
         log.did(f"group of {len(nodes)} on one input{adds}", found.name)

@@ -66,7 +66,7 @@ def _observe(program: Program, schedule: Schedule, call: Call) -> set[str]:
 
 def _local_gradient(group: Group, call: Call, x: Tensor) -> Tensor:
     """As if the group's own output were the model's."""
-    weight, real = torch.cat([layer.weight for layer in group.layers.values()]).float(), call.real(x)
+    weight, real = group.joined_weight().float(), call.real(x)
     size = linear(call.rows(x).float(), weight).norm()
     gradient = (weight.norm(dim=0) / torch.where(size > 0, size, torch.inf)).expand_as(x)
     return gradient if real is None else gradient * real.view(*x.shape[:-1], 1)

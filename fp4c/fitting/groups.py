@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor, fx
 
 from fp4c.fitting.statistics import Statistics
-from fp4c.graph import held
+from fp4c.graph import args_of, held
 from fp4c.operators import InputQuantizer, Linear
 from fp4c.quantizer import QuantizedTensor
 
@@ -15,7 +16,6 @@ class Group:
     """The layers that read one tensor. They share a format, both tensor scales and one rounding of that tensor."""
 
     graph: fx.GraphModule
-    source: fx.Node
     nodes: list[fx.Node]
     residual: fx.Node | None  # the tensor that the output is added to
     statistics: Statistics = field(default_factory=Statistics)
@@ -23,9 +23,17 @@ class Group:
     promotion: str | None = None  # why it stays in the original precision, if it does
 
     @property
+    def source(self) -> fx.Node:
+        return args_of(self.nodes[0])[0]
+
+    @property
     def layers(self) -> dict[fx.Node, Linear]:
         """Looked up each time, since folding replaces them."""
         return {node: held(self.graph, node) for node in self.nodes}
+
+    def joined_weight(self) -> Tensor:
+        """The layers' weights, one under another."""
+        return torch.cat([layer.weight for layer in self.layers.values()])
 
     @property
     def name(self) -> str:

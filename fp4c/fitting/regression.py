@@ -22,7 +22,7 @@ def fit_group(
     group: Group, quantizer: InputQuantizer, moments: Moments, may_add_bias: bool, effort: Effort
 ) -> dict[str, QuantizedLayer]:
     layers = list(group.layers.values())
-    start, offset = _exact_weight(torch.cat([layer.weight for layer in layers]).to(moments.z), quantizer)
+    start, offset = _exact_weight(group.joined_weight().to(moments.z), quantizer)
     has_bias = may_add_bias or all(layer.bias is not None for layer in layers)
     m = moments.centred() if has_bias else moments
     # With few positions for the channels, correlations are mostly chance. Distrusting them leads to plain rounding.

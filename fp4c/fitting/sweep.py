@@ -48,7 +48,7 @@ class Sweep:
 
     def _samples(self, group: Group, inputs: list[Tensor]) -> Iterator[Sample]:
         layers, first = group.layers.values(), group.nodes[0]
-        weight = torch.cat([layer.weight for layer in layers]).to(rough_dtype(inputs[0].device))
+        weight = group.joined_weight().to(rough_dtype(inputs[0].device))
         weights = group.statistics.position_weights(self.effort.weigh_positions)
         for batch, (original, quantized) in enumerate(zip(self.originals, self.quantized, strict=True)):
             rows, z, w = partial(group.statistics.rows, batch), inputs[batch], weights[batch]
