@@ -18,7 +18,7 @@ TOLERANCE = 0.01
 
 def launching(graph: fx.GraphModule, device: torch.device) -> fx.GraphModule:
     """A graph that shares this one's tensors, which must be on `device`, and launches a kernel for each `Gemm`."""
-    if (target := target_of(device)) is None:
+    if (target := target_of(device)) is None or not target.has_block_scaling:
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else device
         raise Error(f"fp4c has no kernels for {name}. Keep the model on the CPU, or use one of: {', '.join(TARGETS)}.")
     require("kernels", "Running on a GPU")

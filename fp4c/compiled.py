@@ -68,7 +68,7 @@ class Compiled(nn.Module):
 
     def _on_device(self, graph: fx.GraphModule) -> fx.GraphModule:
         retarget(graph, self.device)
-        if target_of(self.device) is not None:
+        if (target := target_of(self.device)) and target.has_block_scaling:
             return codegen.launching(graph, self.device)
         if self.device.type != "cpu":
             warnings.warn(

@@ -152,3 +152,20 @@ FORMATS = {
         Format("int8", INT8, None, FP32, (127,), (127,)),
     )
 }
+
+
+@dataclass(frozen=True)
+class Precision:
+    """What a group is given: a format for its weights, and for its input too unless that stays in 16 bits."""
+
+    format: Format
+    rounds_input: bool = True
+
+    @property
+    def name(self) -> str:
+        return self.format.name if self.rounds_input else f"{self.format.name}-weights"
+
+
+PRECISIONS = {
+    precision.name: precision for precision in (*map(Precision, FORMATS.values()), Precision(FORMATS["nvfp4"], False))
+}

@@ -29,7 +29,7 @@ class Product:
     """One quantized layer, in float32."""
 
     name: str
-    input: InputQuantizer
+    input: InputQuantizer | None  # None where the weights alone are quantized
     weight: QuantizedTensor
     steps: list[tuple[str, Tensor]]  # what follows the product: ONNX operators, each with its constant operand
 
@@ -59,7 +59,7 @@ class Builder:
 
 def lower(model: ir.Model, products: Mapping[ir.Node, Product]) -> None:
     """Replace each node by its product with the node's first input. Layers that share a quantizer run it once."""
-    rounded: dict[tuple[ir.Value, InputQuantizer], ir.Value] = {}
+    rounded: dict[tuple[ir.Value, InputQuantizer | None], ir.Value] = {}
     for node, product in products.items():
         op, x = Builder(model, product.name), node.inputs[0]
         assert x is not None and x.shape is not None and node.graph is not None
@@ -97,8 +97,10 @@ def lower_weight(op: Builder, weight: QuantizedTensor) -> ir.Value:
     return op("Mul", matrix, weight.tensor_scale)
 
 
-def lower_input(op: Builder, quantizer: InputQuantizer, x: ir.Value, rank: int, width: int) -> ir.Value:
-    """`quantizer(x).dequantize()`, which has `rank` axes and `width` channels."""
+def lower_input(op: Builder, quantizer: InputQuantizer | None, x: ir.Value, rank: int, width: int) -> ir.Value:
+    """`dequantize(quantizer(x))`, which has `rank` axes and `width` channels; with no quantizer, of `narrow(x)`."""
+    if quantizer is None:
+        return op("Cast", x if x.dtype == ir.DataType.FLOAT16 else op("Cast", x, to=ir.DataType.BFLOAT16), to=FLOAT)
     x, carried = _transform(op, quantizer, x), quantizer.carried
     rounded = _round_blocks(op, quantizer, x, rank, width - carried, quantizer.peaks)
     if not carried:

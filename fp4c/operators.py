@@ -4,7 +4,8 @@ canonical graph   y = Linear(x)
 Q/DQ graph        y = aten.linear(dequantize(InputQuantizer(x)), dequantize(QuantizedTensor)), then gain, bias and cast
 fused graph       y = Gemm(InputQuantizer(x), *operands)
 
-A layer that is not quantized stays a `Linear` in all three.
+Where only the weights are quantized, `narrow(x)` stands in for `InputQuantizer(x)`. A layer that is not quantized stays
+a `Linear` in all three.
 """
 
 from collections.abc import Sequence
@@ -113,8 +114,18 @@ class InputQuantizer(nn.Module):
         )
 
 
-def dequantize(quantized: Blocks | QuantizedTensor) -> Tensor:
-    return quantized.dequantize()
+def narrow(x: Tensor) -> Tensor:
+    """The input of a layer whose weights alone are quantized: tensor cores take it in 16 bits."""
+    return x if x.dtype == torch.float16 else x.bfloat16()
+
+
+def dequantize(quantized: Blocks | QuantizedTensor | Tensor) -> Tensor:
+    return quantized.float() if isinstance(quantized, Tensor) else quantized.dequantize()
+
+
+def inverse_rms(x: Tensor, epsilon: float) -> Tensor:
+    """The factor by which RMSNorm scales each row, as float32 [..., 1]."""
+    return x.float().square().mean(-1, keepdim=True).add(epsilon).rsqrt()
 
 
 class Gemm(nn.Module):
@@ -136,10 +147,11 @@ class Gemm(nn.Module):
         self.name, self.weight, self.epilogue, self.kinds, self.dtype = name, weight, epilogue, tuple(kinds), dtype
         self._decoded: Tensor | None = None  # trades memory for speed where no tensor core decodes the weight
 
-    def forward(self, x: Blocks, *operands: Tensor) -> Tensor:
+    def forward(self, x: Blocks | Tensor, *operands: Tensor) -> Tensor:
         if self._decoded is None:
             self._decoded = self.weight.unpack().scaled
-        return self.epilogue(linear(x.scaled, self._decoded), *(operand.float() for operand in operands)).to(self.dtype)
+        product = linear(x.scaled if isinstance(x, Blocks) else x.float(), self._decoded)
+        return self.epilogue(product, *(operand.float() for operand in operands)).to(self.dtype)
 
     def _apply(self, *args: Any, **kwargs: Any) -> "Gemm":
         self._decoded = None

@@ -8,7 +8,7 @@ from torch import fx, nn
 from fp4c.elementwise import MOST_TILES, is_supported
 from fp4c.graph import CASTS, add_constant, args_of, attach, callee, duplicate, held, tidy, type_of
 from fp4c.log import Record
-from fp4c.operators import Gemm, OperandKind, dequantize
+from fp4c.operators import Gemm, OperandKind, dequantize, narrow
 from fp4c.passes.program import Program
 
 aten = torch.ops.aten
@@ -104,7 +104,8 @@ def _replace(graph: fx.GraphModule, region: list[fx.Node]) -> fx.Node:
     kinds: list[OperandKind] = ["scalar", *filter(None, (_kind(operand, product) for operand in operands))]
     gemm = Gemm(name, weight, fx.GraphModule(nn.Module(), epilogue), kinds, last.meta["type"].dtype)
     with graph.graph.inserting_before(last):
-        scale = add_constant(graph, f"{name}.alpha", held(graph, blocks).tensor_scale * weight.tensor_scale)
+        input_scale = 1 if blocks.target is narrow else held(graph, blocks).tensor_scale
+        scale = add_constant(graph, f"{name}.alpha", input_scale * weight.tensor_scale)
         call = graph.graph.call_module(attach(graph, f"{name}.gemm", gemm), (blocks, scale, *operands))
     call.meta["type"] = last.meta["type"]
     last.replace_all_uses_with(call)

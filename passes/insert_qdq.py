@@ -8,7 +8,7 @@ from torch import fx
 
 from fp4c.graph import add_constant, args_of, attach, duplicate, modules, tidy
 from fp4c.log import Record
-from fp4c.operators import InputQuantizer, Linear, dequantize
+from fp4c.operators import InputQuantizer, Linear, dequantize, narrow
 from fp4c.passes.program import Program
 
 aten = torch.ops.aten
@@ -16,7 +16,7 @@ aten = torch.ops.aten
 
 def insert_qdq(program: Program, log: Record) -> None:
     graph = duplicate(program.canonical)
-    rounded_inputs: dict[tuple[fx.Node, InputQuantizer], fx.Node] = {}
+    rounded_inputs: dict[tuple[fx.Node, InputQuantizer | None], fx.Node] = {}
 
     def call(target: Any, like: fx.Node, *args: Any) -> fx.Node:
         made = graph.graph.call_function(target, args)
@@ -29,7 +29,10 @@ def insert_qdq(program: Program, log: Record) -> None:
         x, name = args_of(node)[0], layer.name
         with graph.graph.inserting_before(node):
             if (x, fitted.input) not in rounded_inputs:
-                blocks = graph.graph.call_module(attach(graph, f"{name}.input", fitted.input), (x,))
+                if fitted.input is None:
+                    blocks = graph.graph.call_function(narrow, (x,))
+                else:
+                    blocks = graph.graph.call_module(attach(graph, f"{name}.input", fitted.input), (x,))
                 rounded_inputs[x, fitted.input] = graph.graph.call_function(dequantize, (blocks,))
             packed = graph.graph.get_attr(attach(graph, f"{name}.packed", fitted.weight))
             weight = graph.graph.call_function(dequantize, (packed,))
@@ -43,6 +46,6 @@ def insert_qdq(program: Program, log: Record) -> None:
                 y = graph.graph.call_function(aten.to.dtype, (y, dtype))
                 y.meta["type"] = node.meta["type"]
         node.replace_all_uses_with(y)
-        log.did(f"weight and input in {fitted.weight.format.name}", name)
+        log.did(f"weight{' and input' * (fitted.input is not None)} in {fitted.weight.format.name}", name)
     log.did(f"{len(rounded_inputs)} input quantizers, one for each group")
     program.graph = program.qdq = tidy(graph)

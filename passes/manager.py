@@ -7,7 +7,7 @@ from torch import fx
 from fp4c.elementwise import is_supported
 from fp4c.graph import args_of, describe, held, type_of
 from fp4c.log import Record
-from fp4c.operators import Gemm, InputQuantizer, Linear, dequantize
+from fp4c.operators import Gemm, InputQuantizer, Linear, dequantize, narrow
 from fp4c.passes.program import Program
 from fp4c.quantizer import QuantizedTensor
 
@@ -44,18 +44,18 @@ def verify(graph: fx.GraphModule) -> None:
 
     for node in graph.graph.nodes:
         module = held(graph, node)
-        if isinstance(module, InputQuantizer | QuantizedTensor):
+        if isinstance(module, InputQuantizer | QuantizedTensor) or node.target is narrow:
             legal = all(user.target is dequantize or isinstance(held(graph, user), Gemm) for user in node.users)
         elif node.target is dequantize:
-            legal = isinstance(held(graph, args_of(node)[0]), InputQuantizer | QuantizedTensor)
+            (rounded,) = args_of(node)
+            legal = rounded.target is narrow or isinstance(held(graph, rounded), InputQuantizer | QuantizedTensor)
         elif isinstance(module, Linear):
             sizes = (node.meta["type"].shape[-1], args_of(node)[0].meta["type"].shape[-1])
             legal = all(size == n or not size.is_Integer for size, n in zip(sizes, module.weight.shape, strict=True))
         elif isinstance(module, Gemm):
             source, steps = held(graph, args_of(node)[0]), list(module.epilogue.graph.nodes)[len(args_of(node)) : -1]
             legal = (
-                isinstance(source, InputQuantizer)
-                and source.format == module.weight.format
+                (args_of(node)[0].target is narrow or getattr(source, "format", None) == module.weight.format)
                 and len(args_of(node)) == 1 + len(module.kinds)
                 and all(map(is_supported, steps))
             )

@@ -28,7 +28,7 @@ from fp4c.graph import TensorType
 from fp4c.operators import Gemm, InputQuantizer
 from fp4c.packing import regroup_bits
 from fp4c.quantizer import quantize
-from fp4c.targets import TARGETS, target_of
+from fp4c.targets import TARGETS
 
 aten = torch.ops.aten
 B200, CPU = TARGETS["b200"], torch.device("cpu")
@@ -364,7 +364,9 @@ def test_an_unknown_gpu_is_refused(monkeypatch):
         launching(graph_of(layer()), torch.device("cuda"))
 
 
-@pytest.mark.skipif(not (torch.cuda.is_available() and target_of(torch.device("cuda"))), reason="needs a Blackwell GPU")
+@pytest.mark.skipif(
+    not (torch.cuda.is_available() and torch.cuda.get_device_capability() >= (10, 0)), reason="needs a Blackwell GPU"
+)
 @pytest.mark.parametrize("format", ENCODINGS)
 def test_kernels_launch(format):
     gemm = layer(format, n=131, k=200)

@@ -52,7 +52,7 @@ class Group:
 class QuantizedLayer:
     """Computes `input(x) @ weight.T * gain + bias`."""
 
-    input: InputQuantizer
+    input: InputQuantizer | None  # None where the weights alone are quantized
     weight: QuantizedTensor
     gain: Tensor | None
     bias: Tensor | None
