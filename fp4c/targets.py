@@ -1,6 +1,6 @@
 """The GPUs that fp4c compiles for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -9,9 +9,35 @@ from fp4c.formats import PRECISIONS, Precision
 
 
 @dataclass(frozen=True)
+class Efficiency:
+    """What good kernels reach. docs/cost.md gives the measurements behind each figure."""
+
+    arithmetic: dict[int, float]  # share of the peak, by the bits of an element
+    bandwidth: float  # share of the peak
+    launch: float  # seconds that even the smallest kernel takes, in a CUDA graph
+
+
+@dataclass(frozen=True)
+class Rates:
+    teraflops: dict[int, float]  # dense data-sheet peaks, by the bits of an element
+    terabytes: float  # a second, from the data sheet
+    efficiency: Efficiency
+
+    def flops(self, bits: int) -> float:
+        """The arithmetic that a large GEMM sustains. Six-bit elements multiply as eight-bit ones."""
+        width = min(width for width in self.teraflops if width >= bits)
+        return self.teraflops[width] * 1e12 * self.efficiency.arithmetic[width]
+
+    @property
+    def bytes_a_second(self) -> float:
+        return self.terabytes * 1e12 * self.efficiency.bandwidth
+
+
+@dataclass(frozen=True)
 class Target:
     name: str
     capability: tuple[int, int]
+    rates: Rates = field(compare=False, repr=False)
 
     @property
     def arch(self) -> str:
@@ -40,18 +66,22 @@ class Target:
         return ladder + [self.eight_bit] * (asked.format.element.bits < 8)
 
 
+B200 = Efficiency({16: 0.62, 8: 0.62, 4: 0.58}, 0.8, 3e-6)
+RTX = Efficiency({16: 0.85, 8: 0.75, 4: 0.7}, 0.85, 3e-6)
+H100 = Efficiency({16: 0.7, 8: 0.65}, 0.85, 3e-6)
+
 TARGETS = {
     target.name: target
     for target in (
-        Target("b200", (10, 0)),
-        Target("gb200", (10, 0)),
-        Target("b300", (10, 3)),
-        Target("gb300", (10, 3)),
-        Target("rtx5090", (12, 0)),
-        Target("rtx-pro-6000", (12, 0)),
-        Target("dgx-spark", (12, 1)),
-        Target("h100", (9, 0)),
-        Target("a100", (8, 0)),
+        Target("b200", (10, 0), Rates({16: 2250, 8: 4500, 4: 9000}, 7.7, B200)),
+        Target("gb200", (10, 0), Rates({16: 2500, 8: 5000, 4: 10000}, 8, B200)),
+        Target("b300", (10, 3), Rates({16: 2250, 8: 4500, 4: 14000}, 8, B200)),
+        Target("gb300", (10, 3), Rates({16: 2500, 8: 5000, 4: 15000}, 8, B200)),
+        Target("rtx5090", (12, 0), Rates({16: 209.5, 8: 419, 4: 1676}, 1.792, RTX)),
+        Target("rtx-pro-6000", (12, 0), Rates({16: 504, 8: 1008, 4: 2020}, 1.792, RTX)),
+        Target("dgx-spark", (12, 1), Rates({16: 125, 8: 250, 4: 500}, 0.273, RTX)),
+        Target("h100", (9, 0), Rates({16: 989, 8: 1979}, 3.35, H100)),
+        Target("a100", (8, 0), Rates({16: 312, 8: 624}, 2.039, H100)),
     )
 }
 

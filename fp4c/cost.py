@@ -1,0 +1,133 @@
+"""The modelled time of one step of a model, as a sum over its groups, so that a solver can choose each on its own."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from statistics import geometric_mean
+
+import sympy
+from torch import fx
+
+from fp4c import roofline
+from fp4c.errors import Error
+from fp4c.fitting.groups import Group
+from fp4c.formats import PRECISIONS, Precision
+from fp4c.roofline import Cost
+from fp4c.targets import Target
+from fp4c.timings import Timings, read_timings
+from fp4c.workload import HALF, Kernel, Workload
+
+__all__ = ["Cost", "CostModel", "Timings", "read_timings"]
+
+ATTENTION_EFFICIENCY = 0.6  # of a BF16 GEMM's arithmetic
+
+
+class CostModel:
+    """A plan takes `rest + sum(of(group, its precision).seconds)`. A precision of None is the original's, as BF16.
+
+    The store of a group's input is charged to the group, since its precision decides how many bytes that is.
+    """
+
+    def __init__(
+        self,
+        graph: fx.GraphModule,
+        groups: Sequence[Group],
+        sizes: dict[sympy.Symbol, int],
+        target: Target,
+        tokens: int,
+        timings: Timings | None = None,
+    ) -> None:
+        if timings and timings.target != target.name:
+            raise Error(
+                f"The timings are for {timings.target}, but the target is {target.name}. "
+                f"Compile for {timings.target}, or run `fp4c bench` on the target."
+            )
+        self.target, self.groups = target, groups
+        self._work = Workload(graph, groups, sizes, tokens)
+        self._ours, self._theirs = self._work.kernels(epilogues=True), self._work.kernels(epilogues=False)
+        self._inputs = {self._work.stored(group.source) for group in groups if not self._work.has_other_readers(group)}
+        self._read_by_groups = {self._work.stored(group.source) for group in groups}
+        self._calibrate(timings)
+        self.rest = self._outside_groups(self._ours)
+        count = len(timings.timings) if timings else 0
+        measured = f", with {count} timing{'s' * (count > 1)} measured on {timings.gpu}" if timings and count else ""
+        self.basis = f"modelled{measured}"
+
+    def of(self, group: Group, precision: Precision | None) -> Cost:
+        """The group's GEMM, the elementwise operators after it, and the making of its input."""
+        nodes, work = self._ours[group.nodes[0]].nodes, self._work
+        if precision:
+            read = work.read(nodes)
+            read.pop(work.stored(group.source), None)
+            product, after = self._gemm(group, precision, sum(read.values()) + self._written(nodes)), 0.0
+        else:
+            product, tail = self._gemm(group, None), [node for node in nodes if node not in group.nodes]
+            after = self._kernel(tail) if tail else 0.0
+            if self.target.has_block_scaling:  # the next group counted on this one's epilogue to quantize for it
+                after += sum(self._pass(2 * work.bytes(node)) for node in nodes if node in self._read_by_groups)
+        return Cost(self._input(group, precision, self._ours) + product.seconds + after, product.bound)
+
+    def baseline(self, precision: Precision | None) -> float | None:
+        """Every group in one precision, fused as serving engines do it. None if the target cannot run it."""
+        if precision and not self.target.runs(precision):
+            return None
+        return self._outside_groups(self._theirs) + sum(
+            self._input(group, precision, self._theirs) + self._gemm(group, precision).seconds for group in self.groups
+        )
+
+    def _calibrate(self, timings: Timings | None) -> None:
+        """Keep each timing as a multiple of the modelled time: by shape, and on average for its precision and bound."""
+        self._by_shape: dict[tuple[Precision | None, int, int, int], float] = {}
+        ratios = defaultdict(list)
+        for timing in timings.timings if timings else ():
+            key = PRECISIONS.get(timing.precision), timing.M, timing.N, timing.K
+            if key[0] and not self.target.runs(key[0]):
+                raise Error(f"The timings hold {timing.precision}, which {self.target.name} cannot run. Remove them.")
+            modelled = roofline.gemm(self.target, *key)
+            self._by_shape[key] = timing.seconds / modelled.seconds
+            ratios[key[0], modelled.bound].append(self._by_shape[key])
+        self._by_bound = {key: geometric_mean(values) for key, values in ratios.items()}
+
+    def _product(self, precision: Precision | None, m: int, n: int, k: int, epilogue: float | None = None) -> Cost:
+        modelled = roofline.gemm(self.target, precision, m, n, k, epilogue)
+        if ratio := self._by_shape.get((precision, m, n, k)):
+            return Cost(modelled.seconds * ratio, "measured")
+        return Cost(modelled.seconds * self._by_bound.get((precision, modelled.bound), 1), modelled.bound)
+
+    def _gemm(self, group: Group, precision: Precision | None, epilogue: float | None = None) -> Cost:
+        return self._product(precision, self._work.rows(group.source), group.size // group.width, group.width, epilogue)
+
+    def _input(self, group: Group, precision: Precision | None, kernels: dict[fx.Node, Kernel]) -> float:
+        source = self._work.stored(group.source)
+        producer, wide = kernels.get(source), self._work.elements(group.source) * HALF
+        wide_store = self._work.bytes(source) if producer and source in self._inputs else 0
+        if not (precision and precision.rounds_input):
+            return wide_store / self.target.rates.bytes_a_second
+        narrow = self._work.elements(group.source) * precision.format.bits / 8
+        if producer and self._can_quantize(producer, precision):
+            return narrow / self.target.rates.bytes_a_second
+        return self._pass(wide_store + wide + narrow)
+
+    def _can_quantize(self, producer: Kernel, precision: Precision) -> bool:
+        if producer.kind == "group":  # an epilogue sees a tile, so it cannot find one scale for a whole row
+            return precision.format.block is not None and len(producer.nodes) > 0
+        return producer.kind in ("norm", "elementwise")
+
+    def _outside_groups(self, kernels: dict[fx.Node, Kernel]) -> float:
+        return sum(
+            self._kernel(kernel.nodes, ATTENTION_EFFICIENCY if kernel.kind == "attention" else 1)
+            for kernel in dict.fromkeys(kernels.values())
+            if kernel.kind != "group"
+        )
+
+    def _kernel(self, nodes: Sequence[fx.Node], efficiency: float = 1) -> float:
+        work = self._work
+        if (weight := work.weight(nodes[0])) is not None:
+            return self._product(None, work.rows(nodes[0]), len(weight), weight.shape[1]).seconds
+        traffic = sum(work.read(nodes).values()) + self._written(nodes)
+        return roofline.kernel(self.target, traffic, sum(map(work.flops, nodes)) / efficiency).seconds
+
+    def _written(self, nodes: Collection[fx.Node]) -> float:
+        return sum(size for node, size in self._work.written(nodes).items() if node not in self._inputs)
+
+    def _pass(self, traffic: float) -> float:
+        return roofline.kernel(self.target, traffic).seconds
