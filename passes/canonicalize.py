@@ -1,13 +1,14 @@
-"""Turn every product with a constant weight into one operator, `Linear`, and drop operators that do nothing."""
+"""Give each product with a constant weight, and each RMSNorm, one operator. Drop operators that do nothing."""
 
 from collections import Counter
-from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
-from fp4c.graph import CASTS, RESHAPES, args_of, attach, callee, data_users, duplicate, held, tidy, type_of
+from fp4c.constants import Constants
+from fp4c.graph import CASTS, RESHAPES, args_of, attach, callee, data_users, duplicate, tidy, type_of
 from fp4c.log import Record
+from fp4c.norms import gather_rms_norms
 from fp4c.operators import Linear
 from fp4c.passes.program import Program
 
@@ -28,7 +29,9 @@ def canonicalize(program: Program, log: Record) -> None:
     graph = duplicate(program.graph)
     dropped = _drop_idle_nodes(graph)
     log.did(f"dropped {dropped} operators that do nothing")
-    constants, uses = _Constants(graph), Counter[str]()
+    if norms := gather_rms_norms(graph):
+        log.did(f"recognised {norms} RMSNorms that were written out step by step")
+    constants, uses = Constants(graph), Counter[str]()
     for node in list(graph.graph.nodes):
         matrices = [n for n in node.all_input_nodes if constants.origin(n) and _is_matrix(n)]
         if not matrices or constants.origin(node) or node.target in NOT_PRODUCTS:
@@ -74,35 +77,7 @@ def _drop_idle_nodes(graph: fx.GraphModule) -> int:
     return before - len(graph.graph.nodes)
 
 
-class _Constants:
-    """Which nodes depend on parameters alone, as a transposed or split weight does."""
-
-    def __init__(self, graph: fx.GraphModule) -> None:
-        self.graph, self.origins = graph, dict[fx.Node, str]()
-        for node in graph.graph.nodes:
-            sources = node.all_input_nodes
-            is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-            if node.op == "get_attr" and "name" in node.meta:
-                self.origins[node] = node.meta["name"]
-            elif node.op == "call_function" and sources and not is_random and all(s in self.origins for s in sources):
-                self.origins[node] = self.origins[sources[0]]
-
-    def origin(self, node: Any) -> str | None:
-        return self.origins.get(node)
-
-    def formula(self, node: fx.Node) -> str:
-        if node.op == "get_attr":
-            return self.origins[node]
-        return f"{node.target}{fx.map_arg((node.args, node.kwargs), self.formula)}"
-
-    def value(self, node: fx.Node) -> Tensor:
-        if node.op == "get_attr":
-            return held(self.graph, node)
-        args, kwargs = fx.map_arg((args_of(node), node.kwargs), self.value)
-        return callee(node)(*args, **kwargs)
-
-
-def _as_linear(node: fx.Node, constants: _Constants) -> Linear | str:
+def _as_linear(node: fx.Node, constants: Constants) -> Linear | str:
     """The product as a layer, or the reason that it is not one."""
     *positions, is_transposed = PRODUCTS[callee(node)]
     x, weight, bias = (args_of(node)[i] if i < len(args_of(node)) else None for i in positions)

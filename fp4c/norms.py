@@ -1,0 +1,90 @@
+"""RMSNorm in a graph: recognising it, and finding where it follows a residual addition."""
+
+import torch
+from torch import fx
+
+from fp4c.constants import Constants
+from fp4c.graph import CASTS, add_constant, args_of, data_users, type_of
+
+aten = torch.ops.aten
+
+
+def gather_rms_norms(graph: fx.GraphModule) -> int:
+    """Replace each `x * rsqrt(mean(x ** 2) + epsilon)`, with its casts and weight, by one node. Returns how many."""
+    constants, count = Constants(graph), 0
+    for root in graph.graph.find_nodes(op="call_function", target=aten.rsqrt.default):
+        if (found := _normalised(root)) is None:
+            continue
+        x, epsilon, last = found
+        kind, weight = x.meta["type"], None
+        result = (last, weight) if type_of(last) == kind else None
+        while len(users := data_users(last)) == 1 and type_of(user := users[0]):
+            (other, *_) = [n for n in user.all_input_nodes if n is not last] or [None]
+            if user.target is aten.mul.Tensor and weight is None and constants.origin(other):
+                weight = other
+            elif user.target not in CASTS or args_of(user)[0] is not last:
+                break
+            if weight is not None and weight.meta["type"].shape != kind.shape[-1:]:
+                break
+            last = user
+            result = (last, weight) if type_of(last) == kind else result
+        if result is None:
+            continue
+        last, weight = result
+        with graph.graph.inserting_before(last):
+            if weight is not None and (weight.op != "get_attr" or weight.meta["type"].dtype != kind.dtype):
+                weight = add_constant(graph, constants.origins[weight], constants.value(weight).to(kind.dtype))
+            norm = graph.graph.call_function(aten.rms_norm.default, (x, [int(kind.shape[-1])], weight, epsilon))
+        norm.meta["type"] = kind
+        last.replace_all_uses_with(norm)
+        count += 1
+    return count
+
+
+def _normalised(root: fx.Node) -> tuple[fx.Node, float, fx.Node] | None:
+    """The tensor whose inverse root mean square `root` is, the epsilon, and the product of the two."""
+    (total,), users = args_of(root), data_users(root)
+    if total.target is not aten.add.Tensor or total.kwargs or [user.target for user in users] != [aten.mul.Tensor]:
+        return None
+    mean, epsilon = args_of(total)
+    if getattr(mean, "target", None) is not aten.mean.dim or not isinstance(epsilon, float):
+        return None
+    squares, *axes = args_of(mean)
+    shape = squares.meta["type"].shape
+    is_square = squares.target is aten.square.default or (
+        squares.target is aten.pow.Tensor_Scalar and args_of(squares)[1] == 2
+    )
+    if not (is_square and axes in ([[-1], True], [[len(shape) - 1], True]) and shape[-1].is_Integer):
+        return None
+    x = _unwidened(args_of(squares)[0])
+    return (x, epsilon, users[0]) if {_unwidened(n) for n in users[0].all_input_nodes} == {x, root} else None
+
+
+def _unwidened(node: fx.Node) -> fx.Node:
+    if node.target in CASTS and node.meta["type"].dtype == torch.float32:
+        source = args_of(node)[0]
+        return source if source.meta["type"].dtype in (torch.bfloat16, torch.float16) else node
+    return node
+
+
+def is_rms_norm(node: fx.Node) -> bool:
+    """Whether it is an RMSNorm over the last axis alone."""
+    return node.target is aten.rms_norm.default and len(args_of(node)[1]) == 1
+
+
+def terms(norm: fx.Node) -> tuple[fx.Node, fx.Node | None, float]:
+    """An RMSNorm's input, weight and epsilon."""
+    x, _, weight, epsilon = (*args_of(norm), None, None)[:4]
+    return x, weight, torch.finfo(torch.float32).eps if epsilon is None else epsilon
+
+
+def previous_norm(norm: fx.Node) -> tuple[fx.Node, fx.Node] | None:
+    """For the RMSNorm of `stream + update`: the RMSNorm of `stream`, and `update`."""
+    if not is_rms_norm(norm):
+        return None
+    total, weight, _ = terms(norm)
+    if total.target is not aten.add.Tensor or len(total.all_input_nodes) != 2 or (weight and weight.op != "get_attr"):
+        return None
+    stream, update = sorted(total.all_input_nodes)  # nodes compare by their place in the graph
+    earlier = [user for user in stream.users if is_rms_norm(user) and user < update]
+    return (earlier[0], update) if earlier and type_of(stream) == type_of(total) else None
