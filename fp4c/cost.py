@@ -11,10 +11,10 @@ from fp4c import roofline
 from fp4c.errors import Error
 from fp4c.fitting.groups import Group
 from fp4c.formats import PRECISIONS, Precision
-from fp4c.roofline import Cost
+from fp4c.roofline import HALF, Cost
 from fp4c.targets import Target
 from fp4c.timings import Timings, read_timings
-from fp4c.workload import HALF, Kernel, Workload
+from fp4c.workload import Kernel, Workload
 
 __all__ = ["Cost", "CostModel", "Timings", "read_timings"]
 
@@ -43,18 +43,20 @@ class CostModel:
             )
         self.target, self.groups = target, groups
         self._work = Workload(graph, groups, sizes, tokens)
-        self._ours, self._theirs = self._work.kernels(epilogues=True), self._work.kernels(epilogues=False)
-        self._inputs = {self._work.stored(group.source) for group in groups if not self._work.has_other_readers(group)}
+        self._fused, self._served = self._work.kernels(epilogues=True), self._work.kernels(epilogues=False)
+        self._read_by_one_group = {
+            self._work.stored(group.source) for group in groups if not self._work.has_other_readers(group)
+        }
         self._read_by_groups = {self._work.stored(group.source) for group in groups}
         self._calibrate(timings)
-        self.rest = self._outside_groups(self._ours)
+        self.rest = self._outside_groups(self._fused)
         count = len(timings.timings) if timings else 0
         measured = f", with {count} timing{'s' * (count > 1)} measured on {timings.gpu}" if timings and count else ""
         self.basis = f"modelled{measured}"
 
     def of(self, group: Group, precision: Precision | None) -> Cost:
         """The group's GEMM, the elementwise operators after it, and the making of its input."""
-        nodes, work = self._ours[group.nodes[0]].nodes, self._work
+        nodes, work = self._fused[group.nodes[0]].nodes, self._work
         if precision:
             read = work.read(nodes)
             read.pop(work.stored(group.source), None)
@@ -63,15 +65,15 @@ class CostModel:
             product, tail = self._gemm(group, None), [node for node in nodes if node not in group.nodes]
             after = self._kernel(tail) if tail else 0.0
             if self.target.has_block_scaling:  # the next group counted on this one's epilogue to quantize for it
-                after += sum(self._pass(2 * work.bytes(node)) for node in nodes if node in self._read_by_groups)
-        return Cost(self._input(group, precision, self._ours) + product.seconds + after, product.bound)
+                after += sum(self._pass(2 * work.nbytes(node)) for node in nodes if node in self._read_by_groups)
+        return Cost(self._input(group, precision, self._fused) + product.seconds + after, product.bound)
 
     def baseline(self, precision: Precision | None) -> float | None:
         """Every group in one precision, fused as serving engines do it. None if the target cannot run it."""
         if precision and not self.target.runs(precision):
             return None
-        return self._outside_groups(self._theirs) + sum(
-            self._input(group, precision, self._theirs) + self._gemm(group, precision).seconds for group in self.groups
+        return self._outside_groups(self._served) + sum(
+            self._input(group, precision, self._served) + self._gemm(group, precision).seconds for group in self.groups
         )
 
     def _calibrate(self, timings: Timings | None) -> None:
@@ -80,8 +82,6 @@ class CostModel:
         ratios = defaultdict(list)
         for timing in timings.timings if timings else ():
             key = PRECISIONS.get(timing.precision), timing.M, timing.N, timing.K
-            if key[0] and not self.target.runs(key[0]):
-                raise Error(f"The timings hold {timing.precision}, which {self.target.name} cannot run. Remove them.")
             modelled = roofline.gemm(self.target, *key)
             self._by_shape[key] = timing.seconds / modelled.seconds
             ratios[key[0], modelled.bound].append(self._by_shape[key])
@@ -97,20 +97,17 @@ class CostModel:
         return self._product(precision, self._work.rows(group.source), group.size // group.width, group.width, epilogue)
 
     def _input(self, group: Group, precision: Precision | None, kernels: dict[fx.Node, Kernel]) -> float:
+        """Storing the input, if only this group reads it, and quantizing it."""
         source = self._work.stored(group.source)
         producer, wide = kernels.get(source), self._work.elements(group.source) * HALF
-        wide_store = self._work.bytes(source) if producer and source in self._inputs else 0
+        wide_store = self._work.nbytes(source) if producer and source in self._read_by_one_group else 0
         if not (precision and precision.rounds_input):
-            return wide_store / self.target.rates.bytes_a_second
+            return roofline.streaming(self.target, wide_store)
         narrow = self._work.elements(group.source) * precision.format.bits / 8
-        if producer and self._can_quantize(producer, precision):
-            return narrow / self.target.rates.bytes_a_second
+        # An epilogue sees only a tile, so it cannot find one scale for a whole row.
+        if producer and (producer.kind == "rowwise" or (producer.kind == "group" and precision.format.block)):
+            return roofline.streaming(self.target, narrow)
         return self._pass(wide_store + wide + narrow)
-
-    def _can_quantize(self, producer: Kernel, precision: Precision) -> bool:
-        if producer.kind == "group":  # an epilogue sees a tile, so it cannot find one scale for a whole row
-            return precision.format.block is not None and len(producer.nodes) > 0
-        return producer.kind in ("norm", "elementwise")
 
     def _outside_groups(self, kernels: dict[fx.Node, Kernel]) -> float:
         return sum(
@@ -127,7 +124,8 @@ class CostModel:
         return roofline.kernel(self.target, traffic, sum(map(work.flops, nodes)) / efficiency).seconds
 
     def _written(self, nodes: Collection[fx.Node]) -> float:
-        return sum(size for node, size in self._work.written(nodes).items() if node not in self._inputs)
+        """The stores of one kernel, less those that `_input` charges to their reader."""
+        return sum(size for node, size in self._work.written(nodes).items() if node not in self._read_by_one_group)
 
     def _pass(self, traffic: float) -> float:
         return roofline.kernel(self.target, traffic).seconds

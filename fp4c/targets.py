@@ -9,35 +9,24 @@ from fp4c.formats import PRECISIONS, Precision
 
 
 @dataclass(frozen=True)
-class Efficiency:
-    """What good kernels reach. docs/cost.md gives the measurements behind each figure."""
-
-    arithmetic: dict[int, float]  # share of the peak, by the bits of an element
-    bandwidth: float  # share of the peak
-    launch: float  # seconds that even the smallest kernel takes, in a CUDA graph
-
-
-@dataclass(frozen=True)
 class Rates:
-    teraflops: dict[int, float]  # dense data-sheet peaks, by the bits of an element
-    terabytes: float  # a second, from the data sheet
-    efficiency: Efficiency
+    """What good kernels sustain: a data-sheet peak times a share of it. docs/cost.md has the source of each share."""
 
-    def flops(self, bits: int) -> float:
-        """The arithmetic that a large GEMM sustains. Six-bit elements multiply as eight-bit ones."""
-        width = min(width for width in self.teraflops if width >= bits)
-        return self.teraflops[width] * 1e12 * self.efficiency.arithmetic[width]
-
-    @property
-    def bytes_a_second(self) -> float:
-        return self.terabytes * 1e12 * self.efficiency.bandwidth
+    teraflops: dict[int, float]  # by the bits of an element
+    terabytes: float  # a second
+    launch: float  # the microseconds that even the smallest kernel takes, in a CUDA graph
+    weights_only: float = 1  # the share of `terabytes` that is left to a kernel that decodes its weights
+    slower: dict[str, float] = field(default_factory=dict)  # the teraflops of formats that lag others of their width
 
 
 @dataclass(frozen=True)
 class Target:
     name: str
     capability: tuple[int, int]
-    rates: Rates = field(compare=False, repr=False)
+
+    @property
+    def rates(self) -> Rates:
+        return RATES[self.name]
 
     @property
     def arch(self) -> str:
@@ -66,22 +55,38 @@ class Target:
         return ladder + [self.eight_bit] * (asked.format.element.bits < 8)
 
 
-B200 = Efficiency({16: 0.62, 8: 0.62, 4: 0.58}, 0.8, 3e-6)
-RTX = Efficiency({16: 0.85, 8: 0.75, 4: 0.7}, 0.85, 3e-6)
-H100 = Efficiency({16: 0.7, 8: 0.65}, 0.85, 3e-6)
+# Decoding hides behind slow memory, but cannot keep up with HBM.
+HOPPER_WEIGHTS_ONLY = 0.85
+BLACKWELL_WEIGHTS_ONLY = 0.61
+
+RATES = {
+    "b200": Rates({16: 2250 * 0.70, 8: 4500 * 0.56, 4: 9000 * 0.51}, 7.7 * 0.65, 3.1, BLACKWELL_WEIGHTS_ONLY),
+    "gb200": Rates({16: 2500 * 0.70, 8: 5000 * 0.54, 4: 10000 * 0.49}, 8 * 0.64, 3.0, BLACKWELL_WEIGHTS_ONLY),
+    "b300": Rates(
+        {16: 2250 * 0.82, 8: 4500 * 0.64, 4: 14000 * 0.38}, 8 * 0.65, 2.8, BLACKWELL_WEIGHTS_ONLY, {"int8": 153.5}
+    ),
+    "gb300": Rates(
+        {16: 2500 * 0.76, 8: 5000 * 0.59, 4: 15000 * 0.36}, 8 * 0.65, 2.8, BLACKWELL_WEIGHTS_ONLY, {"int8": 165}
+    ),
+    "rtx5090": Rates({16: 209.5 * 0.97, 8: 838 * 0.65, 4: 1676 * 0.70}, 1.792 * 0.78, 4.5, slower={"fp8": 419 * 0.94}),
+    "rtx-pro-6000": Rates({16: 504 * 0.74, 8: 1008 * 0.78, 4: 2020 * 0.73}, 1.792 * 0.78, 4.5),
+    "dgx-spark": Rates({16: 125 * 0.74, 8: 250 * 0.78, 4: 500 * 0.74}, 0.273 * 0.82, 4.5),
+    "h100": Rates({16: 989 * 0.80, 8: 1979 * 0.67}, 3.35 * 0.77, 3.1, HOPPER_WEIGHTS_ONLY),
+    "a100": Rates({16: 312 * 0.75, 8: 624 * 0.74}, 2.039 * 0.74, 6.3, HOPPER_WEIGHTS_ONLY),
+}
 
 TARGETS = {
     target.name: target
     for target in (
-        Target("b200", (10, 0), Rates({16: 2250, 8: 4500, 4: 9000}, 7.7, B200)),
-        Target("gb200", (10, 0), Rates({16: 2500, 8: 5000, 4: 10000}, 8, B200)),
-        Target("b300", (10, 3), Rates({16: 2250, 8: 4500, 4: 14000}, 8, B200)),
-        Target("gb300", (10, 3), Rates({16: 2500, 8: 5000, 4: 15000}, 8, B200)),
-        Target("rtx5090", (12, 0), Rates({16: 209.5, 8: 419, 4: 1676}, 1.792, RTX)),
-        Target("rtx-pro-6000", (12, 0), Rates({16: 504, 8: 1008, 4: 2020}, 1.792, RTX)),
-        Target("dgx-spark", (12, 1), Rates({16: 125, 8: 250, 4: 500}, 0.273, RTX)),
-        Target("h100", (9, 0), Rates({16: 989, 8: 1979}, 3.35, H100)),
-        Target("a100", (8, 0), Rates({16: 312, 8: 624}, 2.039, H100)),
+        Target("b200", (10, 0)),
+        Target("gb200", (10, 0)),
+        Target("b300", (10, 3)),
+        Target("gb300", (10, 3)),
+        Target("rtx5090", (12, 0)),
+        Target("rtx-pro-6000", (12, 0)),
+        Target("dgx-spark", (12, 1)),
+        Target("h100", (9, 0)),
+        Target("a100", (8, 0)),
     )
 }
 

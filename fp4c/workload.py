@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import median_high
 from typing import Literal
 
@@ -11,42 +11,38 @@ import sympy
 import torch
 from torch import fx
 
+from fp4c.elementwise import is_supported
 from fp4c.fitting.groups import Group
 from fp4c.graph import CASTS, RESHAPES, args_of, data_users, held, type_of
 from fp4c.operators import Linear
+from fp4c.roofline import HALF
 
 aten = torch.ops.aten
 
-HALF = 2  # bytes in a float: models are served in 16 bits, whatever they were traced in
-UNKNOWN_SIZE = 1  # for a size that depends on data
+UNKNOWN_SIZE = sympy.Integer(2)  # for a size that depends on data: the least that tracing allows for
 
 # Operators by the name of their overload packet.
 NORMS = {"rms_norm", "layer_norm", "native_layer_norm", "mean", "var", "softmax", "_softmax"}
 ELEMENTWISE = {"cat", "stack", "rsub", "where", "masked_fill", "batch_norm", "__and__", "__or__"}  # these lack the tag
-PRODUCTS = {
-    "linear": 0,
-    "matmul": 0,
-    "mm": 0,
-    "bmm": 0,
-    "_grouped_mm": 0,
-    "addmm": 1,
-    "baddbmm": 1,
-}  # left factor's place
+# For each product, the place of its left factor.
+PRODUCTS = {"linear": 0, "matmul": 0, "mm": 0, "bmm": 0, "_grouped_mm": 0, "addmm": 1, "baddbmm": 1}
 CONVOLUTIONS = {"conv1d", "conv2d", "conv3d", "convolution"}
 LOOKUPS = {"embedding", "index", "index_select", "gather"}
+ATTENTION = "scaled_dot_product_attention"
 
-Kind = Literal["group", "elementwise", "norm", "attention", "other"]
+Kind = Literal["group", "rowwise", "attention", "other"]  # elementwise operators and norms are rowwise
 
 
 @dataclass(eq=False)
 class Kernel:
     kind: Kind
     position: int
-    nodes: list[fx.Node]
+    nodes: list[fx.Node] = field(default_factory=list)
+    tile: float = 0  # the elements of its largest result
 
 
 class Workload:
-    """A graph at `tokens` rows a step: the example batch, repeated or cut down, so that its lengths stay as they are."""
+    """A graph at `tokens` rows a step. The example batch is repeated or cut down; its lengths stay as they are."""
 
     def __init__(
         self, graph: fx.GraphModule, groups: Sequence[Group], sizes: dict[sympy.Symbol, int], tokens: int
@@ -68,35 +64,35 @@ class Workload:
     def kernels(self, epilogues: bool) -> dict[fx.Node, Kernel]:
         """The kernel that computes each node. An elementwise operator joins the last kernel that it waits for.
 
-        Without `epilogues` no GEMM takes one, and norms take the operators before them instead, as in serving engines.
+        Without `epilogues`, those that would join a group share one kernel after it instead, as in serving engines.
         """
         first = {node: group.nodes[0] for group in self.groups for node in group.nodes}
-        hosts = {"elementwise", "norm", "group"} if epilogues else {"elementwise", "norm"}
-        found: dict[fx.Node, Kernel] = {}
+        found, tails = dict[fx.Node, Kernel](), dict[Kernel, Kernel]()
         for position, node in enumerate(self.graph.graph.nodes):
             # What no input's values reach, such as a table of positions, is computed once rather than at each step.
             if node not in first and not (node in self._from_inputs and self._launches(node)):
                 continue
-            kind = "group" if node in first else _kind(node)
+            own = Kernel("group" if node in first else _kind(node), position)
             awaited = (found[base] for source in node.all_input_nodes if (base := self._base[source]) in found)
             host = max(awaited, key=lambda kernel: kernel.position, default=None)
-            if kind == "group":
-                host = found.get(first[node])
-            elif not (host and self._fits(node, kind, host, hosts)):
-                host = None
-            found[node] = host or Kernel(kind, position, [])
-            found[node].nodes.append(node)
+            if node in first:
+                host = found.get(first[node], own)
+            elif host is None or not self._fits(node, host):
+                host = own
+            elif host.kind == "group" and not epilogues:
+                host = tails.setdefault(host, own)
+            found[node], host.tile = host, max(host.tile, self.elements(node))
+            host.nodes.append(node)
         return found
 
     def _launches(self, node: fx.Node) -> bool:
         has_tensors = type_of(node) or any(user.target is operator.getitem for user in node.users)
         return node.op in ("call_function", "call_module") and self._base[node] is node and bool(has_tensors)
 
-    def _fits(self, node: fx.Node, kind: Kind, host: Kernel, hosts: set[str]) -> bool:
-        if host.kind == "group":  # an epilogue cannot broadcast its tile
-            is_contained = self.elements(node) <= max(map(self.elements, host.nodes))
-            return kind == "elementwise" and "group" in hosts and is_contained
-        return kind in ("elementwise", "norm") and host.kind in hosts
+    def _fits(self, node: fx.Node, host: Kernel) -> bool:
+        if host.kind == "group":  # `cat` is how rotary embeddings swap halves; an epilogue cannot broadcast
+            return (is_supported(node) or _name(node) == "cat") and self.elements(node) <= host.tile
+        return host.kind == _kind(node) == "rowwise"
 
     def stored(self, node: fx.Node) -> fx.Node:
         """The node that holds this one's values in memory."""
@@ -114,7 +110,7 @@ class Workload:
             return sum(self.elements(user) for user in node.users if user.target is operator.getitem)
         return math.prod(self._shape(node)) * (self._scale if node in self._from_inputs else 1)
 
-    def bytes(self, node: fx.Node) -> float:
+    def nbytes(self, node: fx.Node) -> float:
         kind = type_of(node)
         return self.elements(node) * (kind.dtype.itemsize if kind and not kind.dtype.is_floating_point else HALF)
 
@@ -125,13 +121,13 @@ class Workload:
             for source in node.all_input_nodes:
                 if (base := self._base[source]) not in inside:
                     is_table = _name(node) in LOOKUPS and source is args_of(node)[0]
-                    found[base] = min(found.get(base, 0) + self.bytes(node if is_table else source), self.bytes(base))
+                    found[base] = min(found.get(base, 0) + self.nbytes(node if is_table else source), self.nbytes(base))
         return found
 
     def written(self, nodes: Collection[fx.Node]) -> dict[fx.Node, float]:
         """The bytes of each result that leaves one kernel of these nodes."""
         inside = set(nodes)
-        return {node: self.bytes(node) for node in nodes if not self._readers[node] <= inside}
+        return {node: self.nbytes(node) for node in nodes if not self._readers[node] <= inside}
 
     def weight(self, node: fx.Node) -> torch.Tensor | None:
         layer = held(self.graph, node)
@@ -144,7 +140,7 @@ class Workload:
             return 2 * self.elements(node) * self._shape(args[PRODUCTS[name]])[-1]
         if name in CONVOLUTIONS:
             return 2 * self.elements(node) * math.prod(self._shape(args[1])[1:])
-        if name == "scaled_dot_product_attention":
+        if name == ATTENTION:
             is_causal = args[5] if len(args) > 5 else node.kwargs.get("is_causal")
             return (1 if is_causal else 2) * (self.elements(args[0]) + self.elements(node)) * self._shape(args[1])[-2]
         return 0
@@ -154,9 +150,7 @@ class Workload:
         return [self._size(size) for size in kind.shape] if kind else []
 
     def _size(self, size: sympy.Expr) -> int:
-        return max(
-            0, int(size.xreplace({s: self._sizes.get(s, sympy.Integer(UNKNOWN_SIZE)) for s in size.free_symbols}))
-        )
+        return max(0, int(size.xreplace({s: self._sizes.get(s, UNKNOWN_SIZE) for s in size.free_symbols})))
 
 
 def _name(node: fx.Node) -> str:
@@ -170,6 +164,6 @@ def _is_view(node: fx.Node) -> bool:
 
 def _kind(node: fx.Node) -> Kind:
     name = _name(node)
-    if name in ELEMENTWISE or torch.Tag.pointwise in getattr(node.target, "tags", ()):
-        return "elementwise"
-    return "norm" if name in NORMS else "attention" if name == "scaled_dot_product_attention" else "other"
+    if name in NORMS or name in ELEMENTWISE or torch.Tag.pointwise in getattr(node.target, "tags", ()):
+        return "rowwise"
+    return "attention" if name == ATTENTION else "other"
