@@ -137,7 +137,8 @@ class Format:
         """The float32 factor that maps `amax` to the format's largest value; 1 where block scales have the range."""
         if not isinstance(self.scale, Minifloat):
             return torch.ones_like(amax)
-        return torch.where(amax > 0, amax / (self.element.largest * self.scale.largest), 1).clamp(min=2.0**-126)
+        largest = amax.new_full((), self.element.largest * self.scale.largest)  # a tensor, so that a GPU truly divides
+        return torch.where(amax > 0, amax / largest, 1).clamp(min=2.0**-126)
 
 
 FORMATS = {

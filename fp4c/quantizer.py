@@ -77,7 +77,8 @@ class QuantizedTensor(nn.Module):
 def block_scales(blocks: Tensor, format: Format, peaks: Sequence[float]) -> Tensor:
     """For each block, the storable scale that maps its largest value to whichever of `peaks` gives the least error."""
     amax = blocks.abs().view(torch.int32).amax(-1, keepdim=True).view(torch.float32)  # integers reduce twice as fast
-    best, *others = (format.scale.round_scale(amax / peak) for peak in peaks)
+    # On a GPU, torch would multiply by the reciprocal of a Python number.
+    best, *others = (format.scale.round_scale(amax / amax.new_full((), peak)) for peak in peaks)
     if not others:
         return best
 
