@@ -1,10 +1,13 @@
 """How much each position and each input channel of a group matters to the model's output."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 CAP = 4  # a position counts as if its norm were at most this many times the median
 SILENT = 1e-4  # of a typical channel's energy
+SAMPLE_ROWS = 256
 PRIOR_POSITIONS = 32  # with fewer than about this many, what the data says is mostly set aside
 
 
@@ -25,6 +28,22 @@ def capping(rows: Tensor) -> Tensor:
     return torch.where((energy > limit) & (limit > 0), limit / energy, 1)
 
 
+class Rows(NamedTuple):
+    """Some positions of a group's input, with their gradients."""
+
+    x: Tensor
+    gradient: Tensor
+    cap: Tensor
+    mass: Tensor  # the product of the two energies, which is roughly what rounding the position costs
+    priority: Tensor
+
+    def first(self) -> "Rows":
+        """Those of highest priority, in half the memory. The last one only marks the threshold."""
+        best = self.priority.topk(min(SAMPLE_ROWS + 1, len(self.x))).indices
+        x, gradient, *rest = (part[best] for part in self)
+        return Rows(x.bfloat16(), gradient.bfloat16(), *rest)
+
+
 class Statistics:
     """Sums over batches of a group's input x, and of the gradient g of `Metric.probe` with respect to it.
 
@@ -35,12 +54,14 @@ class Statistics:
         self.live: list[Tensor | None] = []  # for each batch, the positions that count; None for all
         self.batches: list[tuple[Tensor, Tensor]] = []  # their capping and their gradient's energy
         self.weight = self.first = self.second = self.gradient = torch.zeros((), dtype=torch.float64)
+        self._sample: Rows | None = None
 
     def add(self, x: Tensor, gradient: Tensor) -> None:
         """Only positions that the output depends on count. That leaves padding out, however a layer lays it out."""
         live = gradient.any(-1).flatten()
         self.live.append(None if live.all() or not live.any() else live)
-        x, squared = self.rows(-1, x).float(), self.rows(-1, gradient).float().square()
+        x, gradient = self.rows(-1, x).float(), self.rows(-1, gradient).float()
+        squared = gradient.square()
         cap, pull = capping(x), squared.sum(1)
         weights, energy = cap * pull, x.square()
         self.batches.append((cap, pull))
@@ -48,6 +69,31 @@ class Statistics:
         self.first = self.first + (weights @ x).double()
         self.second = self.second + (weights @ energy).double()
         self.gradient = self.gradient + (cap * energy.sum(1) @ squared).double()
+        mass = pull.double() * energy.sum(1)
+        self._keep(Rows(x, gradient, cap, mass, mass / (1 - torch.rand_like(mass))))
+
+    def _keep(self, rows: Rows) -> None:
+        """Priority sampling: the positions with the most mass are sure to stay, and the others stand in for the rest."""
+        rows = rows.first()
+        self._sample = Rows(*map(torch.cat, zip(self._sample, rows, strict=True))).first() if self._sample else rows
+
+    def sample(self) -> tuple[Rows, Tensor]:
+        """Some positions, and weights that make a sum over them estimate the sum over an average batch."""
+        rows = self._sample
+        assert rows is not None
+        threshold = rows.priority[SAMPLE_ROWS:].sum()
+        rows = Rows(*(part[:SAMPLE_ROWS] for part in rows))
+        weights = torch.where(rows.mass > 0, threshold / rows.mass, 0).clamp(min=1) / len(self.batches)
+        return rows._replace(x=rows.x.float(), gradient=rows.gradient.float()), weights.float()
+
+    def change_channels(self, order: Tensor | slice = slice(None), scales: Tensor | float = 1.0) -> None:
+        """Follow a rewrite that has made the input `x[..., order] * scales`."""
+        self.first, self.second = self.first[order] * scales, self.second[order] * scales**2
+        self.gradient = self.gradient[order] / scales**2
+        rows = self._sample
+        assert rows is not None
+        x, gradient = (rows.x[:, order] * scales).bfloat16(), (rows.gradient[:, order] / scales).bfloat16()
+        self._sample = rows._replace(x=x, gradient=gradient)
 
     def rows(self, batch: int, tensor: Tensor) -> Tensor:
         """A batch's tensor at this group, as a matrix of the positions that count."""
