@@ -1,7 +1,7 @@
 """`fp4c.compile`."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 from torch import nn
 from torch.export import ExportedProgram
@@ -12,7 +12,7 @@ from fp4c.compiled import Compiled
 from fp4c.data import read
 from fp4c.errors import Error
 from fp4c.fitting.effort import Effort
-from fp4c.options import Options
+from fp4c.options import TOKENS, File, Options, Tolerance
 from fp4c.source import Source
 
 
@@ -20,14 +20,19 @@ def compile(
     model: nn.Module | ExportedProgram,
     data: Any = None,
     *,
-    tolerance: float | Literal["default"] | None = "default",
-    format: str = "nvfp4",
+    tolerance: Tolerance = "default",
+    format: str | Iterable[str] = "nvfp4",
     target: str | None = None,
     portable: bool = False,
     effort: str | Effort = "default",
     keep: str | Iterable[str] = (),
     metric: Callable[[Any, Any], float] | None = None,
     seed: int = 0,
+    objective: str | None = None,
+    max_bits: float | None = None,
+    tokens: int = TOKENS,
+    plan: Mapping[str, str] | File | None = None,
+    timings: File | None = None,
 ) -> Compiled:
     """Quantize a copy of `model`, and measure the result on held-out data.
 
@@ -37,15 +42,23 @@ def compile(
             model writes its own, an exported program uses its example, and any other module waits for its first call.
         tolerance: the most quality to give up: mean KL divergence in nats where the output is `logits` (default
             0.1), else relative squared error (default 0.05). None puts every eligible layer in `format`.
-        format: nvfp4, mxfp4, mxfp6, mxfp6_e3m2, mxfp8, fp8 or int8.
-        target: the GPU that kernels are compiled for. By default the one present, else b200.
+        format: nvfp4, nvfp4-weights, mxfp4, mxfp6, mxfp6_e3m2, mxfp8, fp8 or int8. A layer that it does not suit
+            gets a wider one that the target runs, or stays as it is. A list names all that may be used.
+        target: the GPU that time is modelled and kernels are compiled for. By default the one present, else b200.
         portable: make only the rewrites that fold into the original architecture's own weights.
         effort: fast, default or max.
         keep: names or glob patterns of layers, or of modules that hold them, to leave alone.
         metric: your own measure of a batch's loss, from the original's output and the new one.
         seed: with the same data and thread count, the same seed gives the same bytes.
+        objective: what to minimise: "time" (the default), "size", or "loss" (the default with `max_bits`).
+        max_bits: the most bits to store for an eligible weight, on average.
+        tokens: the rows that a layer sees in one step of your workload, for the model of time.
+        plan: formats to pin, as a dict by layer name or pattern, or a file from `report.save_plan`.
+        timings: a file from `fp4c bench`, whose measured times replace modelled ones.
     """
-    options = Options.parse(tolerance, format, target, portable, effort, keep, metric, seed)
+    options = Options.parse(
+        tolerance, format, target, portable, effort, keep, metric, seed, objective, max_bits, tokens, plan, timings
+    )
     if isinstance(model, nn.Module) and any(isinstance(part, Compiled) for part in model.modules()):
         raise Error("The model is already compiled, in whole or in part. Pass the original.")
     source = Source(model)

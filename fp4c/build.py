@@ -50,24 +50,25 @@ def _isolated(seed: int) -> Iterator[None]:
 def build(source: Source, calls: list[Call] | None, origin: str, options: Options, log: Log) -> tuple[Program, Variant]:
     """Quantize the model on `calls`, which came from `origin`; with none, on text that the model writes."""
     effort, is_given = options.effort, calls is not None
-    needs_checking = effort.distillation_steps > 0
+    is_strict, judging = options.tolerance is not None, batches.JUDGING_POSITIONS * (effort.distillation_steps > 0)
     wanted = effort.given_positions + effort.written_positions * (not is_given)
-    checking = batches.CHECKING_POSITIONS * needs_checking
+    checking = batches.JUDGING_POSITIONS if is_strict else judging
     with _isolated(options.seed):
         calls = calls or _written(source, wanted + checking + batches.MEASURING_POSITIONS, ("input_ids",), log)
         example = calls[0].map(torch.clone)
         graph, interface = _capture(source, example, log)
         metric, cutter, pieces = _try_out(graph, interface, calls, options)
-        data = batches.divide(pieces, cutter, origin, wanted, needs_checking)
+        data = batches.divide(pieces, cutter, origin, wanted, checking, is_strict)
+        data.judging = list(data.checking)
         if is_given and effort.written_positions and language.can_write(source.module):
             # Users' traffic never matches their data, so fit on text of every kind that the model knows as well.
-            written = _written(source, effort.written_positions + checking, interface.inputs.names, log)
+            written = _written(source, effort.written_positions + judging, interface.inputs.names, log)
             written = list(filter(interface.accepts, written))
-            for_checking = batches.take(written, checking - sum(map(batches.positions, data.checking)))
-            data.checking += for_checking
-            data.fitting += written[len(for_checking) :]
+            for_judging = batches.take(written, judging - sum(map(batches.positions, data.judging)))
+            data.judging += for_judging
+            data.fitting += written[len(for_judging) :]
         data.fitting = [call.map(torch.clone) for call in data.fitting]  # tensors from inference mode take no gradient
-        program = Program(graph, options, data, metric, log)
+        program = Program(graph, options, data, metric, log, interface.sizes(example))
         quantize_program(program)
     return program, Variant(interface, example, program.qdq, program.graph)
 

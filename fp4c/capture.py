@@ -40,6 +40,14 @@ class Interface:
             self._verdicts[shapes] = self.fits(shapes, self.may_be_one)
         return self._verdicts[shapes]
 
+    def sizes(self, call: Call) -> dict[sympy.Symbol, int]:
+        pairs = (
+            pair
+            for shape, t in zip(self.shapes, call.tensors, strict=True)
+            for pair in zip(shape, t.shape, strict=True)
+        )
+        return {symbol: size for symbol, size in pairs if symbol.is_Symbol}
+
     def fits(self, shapes: Sequence[Sequence[int]], may_be_one: set[sympy.Symbol]) -> bool:
         pairs = [pair for shape in zip(self.shapes, shapes, strict=True) for pair in zip(*shape, strict=True)]
         sizes = {symbol: sympy.Integer(size) for symbol, size in pairs if symbol.is_Symbol}

@@ -11,12 +11,20 @@ from typing import Any
 
 from fp4c.errors import Error, first_line, require
 from fp4c.files import staged
-from fp4c.log import Log, printable
+from fp4c.log import printable
 from fp4c.quiet import quiet
 from fp4c.report import Report
 
-REPORT, LOG, ONNX, KERNELS = "report.json", "log.json", "model.onnx", "kernels"
-OUTPUTS = (REPORT, ONNX, f"{ONNX}.*.data", KERNELS, LOG)  # the report marks a whole run: it goes first and comes last
+REPORT, PAGE, PLAN, ONNX, KERNELS = "report.json", "report.html", "plan.json", "model.onnx", "kernels"
+OUTPUTS = (
+    REPORT,
+    ONNX,
+    f"{ONNX}.*.data",
+    KERNELS,
+    PAGE,
+    PLAN,
+)  # the report marks a whole run: it goes first and comes last
+OPTIONS = "tolerance format target portable effort keep seed objective max_bits plan timings"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -51,7 +59,18 @@ def _parser() -> argparse.ArgumentParser:
         help="the most quality to give up (default: KL 0.1 for logits, else relative squared error 0.05), "
         "or none to quantize every eligible layer",
     )
-    add("--format", default="nvfp4", help="nvfp4 (default), mxfp4, mxfp6, mxfp6_e3m2, mxfp8, fp8 or int8")
+    add(
+        "--format",
+        type=lambda text: text.split(",") if "," in text else text,
+        default="nvfp4",
+        help="nvfp4 (default), nvfp4-weights, mxfp4, mxfp6, mxfp6_e3m2, mxfp8, fp8 or int8; "
+        "or all that may be used, with commas",
+    )
+    add("--objective", help="what to minimise: time (default), size, or loss (default with --max-bits)")
+    add("--max-bits", metavar="BITS", type=float, help="the most to store for an eligible weight, on average")
+    add("--tokens", type=int, help="in one step of your workload (default: 8192)")
+    add("--plan", metavar="FILE", type=Path, help=f"formats to pin: an edited {PLAN}")
+    add("--timings", metavar="FILE", type=Path, help="measured times from fp4c bench, to replace modelled ones")
     add("--target", metavar="GPU", help="such as b200 or rtx5090 (default: the one present, else b200)")
     add("--portable", action="store_true", help="make only rewrites that fold into the model's own weights")
     add("--effort", default="default", help="fast, default or max")
@@ -82,9 +101,10 @@ def _tolerance(text: str) -> float | str | None:
 def _compile(arguments: argparse.Namespace) -> str:
     from fp4c.api import compile
     from fp4c.loading import load_data
+    from fp4c.options import TOKENS
 
-    options = {key: getattr(arguments, key) for key in ("tolerance", "format", "target", "portable", "effort", "keep")}
-    options |= {"seed": arguments.seed, "metric": None}
+    options: dict[str, Any] = {key: getattr(arguments, key) for key in OPTIONS.split()} | {"metric": None}
+    options["tokens"] = TOKENS if arguments.tokens is None else arguments.tokens
     folder = arguments.output
     _check_request(arguments, options)
     with staged(folder, last=REPORT) as scratch:
@@ -92,7 +112,7 @@ def _compile(arguments: argparse.Namespace) -> str:
         compiled = compile(model, load_data(arguments.data, model, arguments.model), **options)
         del model
         compiled.report.save(scratch / REPORT)
-        (scratch / LOG).write_text(json.dumps(compiled.log.to_json()), encoding="utf-8")
+        compiled.report.save_plan(scratch / PLAN)
         if arguments.kernels:
             _say("compiling kernels")
             compiled.emit_kernels(scratch / KERNELS)
@@ -110,16 +130,13 @@ def _compile(arguments: argparse.Namespace) -> str:
 
 def _check_request(arguments: argparse.Namespace, options: dict[str, Any]) -> None:
     """Find now whatever would spoil the run after the long work."""
-    from fp4c.codegen.kernel import ENCODINGS
     from fp4c.options import Options
 
-    format = Options.parse(**options).format.name
+    Options.parse(**options)
     if arguments.onnx:
         require("onnx", "Without --no-onnx, fp4c compile")
     if arguments.kernels:
         require("kernels", "Without --no-kernels, fp4c compile")
-        if format not in ENCODINGS:
-            raise Error(f"{format} has no GPU kernel. Add --no-kernels, or choose another format.")
     if found := _outputs(arguments.output):
         try:
             _read_run(arguments.output)
@@ -154,16 +171,16 @@ def _outputs(folder: Path) -> list[Path]:
     return [path for pattern in OUTPUTS for path in folder.glob(pattern)]
 
 
-def _read_run(folder: Path) -> tuple[Log, Report]:
+def _read_run(folder: Path) -> Report:
     try:
-        log, report = (json.loads((folder / name).read_bytes()) for name in (LOG, REPORT))
-        return Log.from_json(log), Report.from_json(report)
+        return Report.from_json(json.loads((folder / REPORT).read_bytes()))
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise Error(f"{folder} holds no finished run ({first_line(error)}). Give the DIR of fp4c compile.") from error
 
 
 def _inspect(arguments: argparse.Namespace) -> str:
-    log, report = _read_run(arguments.folder)
+    report = _read_run(arguments.folder)
+    log = report.log
     if name := arguments.before or arguments.after:
         if not (graph := log.before(name) if arguments.before else log.after(name)):
             raise Error("The model had not been captured at that point. Choose a later pass.")

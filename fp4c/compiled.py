@@ -55,7 +55,9 @@ class Compiled(nn.Module):
         self.log, self._report = log, summarise(self._source, program)
         replaced = [layer.weight for _, layer in modules(program.original, Linear) if layer.name in program.quantized]
         self._source.release(replaced, variant.fused.buffers())
-        self._program = replace(program, graph=variant.fused, groups=[], data=Data([], [], [], program.data.basis))
+        self._program = replace(
+            program, graph=variant.fused, groups=[], pinned={}, data=Data([], [], [], program.data.basis)
+        )
         self._add(variant)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

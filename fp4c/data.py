@@ -5,7 +5,7 @@ import inspect
 import itertools
 import random
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -19,16 +19,18 @@ from fp4c.errors import Error
 
 MOST_BATCHES = 4096  # read from the data, which may have no end
 PIECES = 32  # few batches are cut into about this many, so that some can be held out
+FEWEST_MEASURED = 8  # pieces: with fewer, the allowance for sampling error is large
 MOST_OUTPUTS = 2**25  # numbers in one piece's outputs
-MEASURING_POSITIONS, CHECKING_POSITIONS = 4096, 3072  # wanted, where the data has them
+MEASURING_POSITIONS, JUDGING_POSITIONS = 4096, 3072  # wanted, where the data has them
 
 
 @dataclass
 class Data:
     fitting: list[Call]
-    checking: list[Call]  # judges distillation, which never trains on it
+    checking: list[Call]  # tells assignment how far off its estimates are
     held_out: list[Call]  # seen by the validate pass alone
     basis: str  # what `held_out` is, for the report
+    judging: list[Call] = field(default_factory=list)  # `checking` and written text, to judge distillation on
 
 
 def read(data: Any, signature: inspect.Signature, device: torch.device) -> list[Call]:
@@ -80,23 +82,30 @@ def cut_up(calls: list[Call], cutter: Cutter, outputs_per_row: int, seed: int) -
     return pieces
 
 
-def divide(pieces: list[Call], cutter: Cutter, origin: str, fitting_positions: int, needs_checking: bool) -> Data:
-    """Hold out an eighth of the pieces, and more if fitting leaves some. Set a sixteenth aside for checking."""
+def divide(
+    pieces: list[Call], cutter: Cutter, origin: str, fitting_positions: int, checking_positions: int, is_strict: bool
+) -> Data:
+    """Hold out an eighth of the pieces and check on a sixteenth; twice that for a tolerance; more if any are left."""
     if len(pieces) == 1:
         return Data(pieces, [], pieces, f"one batch of {origin}, which also set the scales: nothing was held out")
-    held_out = take(pieces[: max(len(pieces) // 8, min(len(pieces) // 2, 2))], fitting_positions)
+    share = len(pieces) // (4 if is_strict else 8)
+    held_out = take(pieces[: max(share, min(len(pieces) // 2, 2))], fitting_positions, FEWEST_MEASURED * is_strict)
     rest = pieces[len(held_out) :]
-    checking = take(rest[: len(pieces) // 16], CHECKING_POSITIONS * needs_checking)
+    checking = take(rest[: share // 2], checking_positions, FEWEST_MEASURED // 2 * is_strict)
     fitting = take(rest[len(checking) :], fitting_positions)
-    held_out += take(rest[len(checking) + len(fitting) :], MEASURING_POSITIONS - sum(map(positions, held_out)))
+    rest = rest[len(checking) + len(fitting) :]
+    for part, wanted in (held_out, MEASURING_POSITIONS), (checking, checking_positions):
+        more = take(rest, wanted - sum(map(positions, part)))
+        part += more
+        rest = rest[len(more) :]
     held, total = (sum(map(cutter.rows, calls)) for calls in (held_out, pieces))
     return Data(fitting, checking, held_out, f"{held} held-out rows of {origin} (out of {total} rows)")
 
 
-def take(calls: list[Call], wanted: int) -> list[Call]:
-    """The first batches, until they have this many positions."""
+def take(calls: list[Call], wanted: int, fewest: int = 0) -> list[Call]:
+    """The first batches, until they have `wanted` positions and number `fewest`."""
     totals = itertools.accumulate(map(positions, calls), initial=0)
-    return [call for call, before in zip(calls, totals, strict=False) if before < wanted]
+    return calls[: max(fewest, sum(before < wanted for before in totals))]
 
 
 def positions(call: Call) -> int:

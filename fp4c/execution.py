@@ -4,9 +4,11 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
-from fp4c.graph import args_of, callee, held
+from fp4c.calls import Call
+from fp4c.graph import args_of, callee, held, modules
 from fp4c.operators import Linear
 
 # Stands in for the graph's layers: it is given a layer and its input, and returns the output.
@@ -57,3 +59,18 @@ class Run:
             return callee(node)(*args, **kwargs)
         attribute = held(self.schedule.graph, node)
         return attribute if node.op == "get_attr" else self.layer(attribute, *args)
+
+
+class Reference:
+    """A graph's outputs, for batches that recur. It keeps each just before the last layer, where it is small."""
+
+    def __init__(self, graph: fx.GraphModule, layer: Replacement = Linear.forward) -> None:
+        self.schedule, self.layer, self.paused = Schedule(graph), layer, dict[Call, Run]()
+        *_, (self.last, _) = modules(graph, Linear)
+
+    @torch.no_grad()
+    def __call__(self, call: Call) -> tuple[Tensor, ...]:
+        with call.blamed():
+            if call not in self.paused:
+                self.paused[call] = Run(self.schedule, call.tensors, self.layer).until(self.last)
+            return self.paused[call].fork().finish()

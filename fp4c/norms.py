@@ -1,5 +1,7 @@
 """RMSNorm in a graph: recognising it, and finding where it follows a residual addition."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import fx
 
@@ -15,22 +17,11 @@ def gather_rms_norms(graph: fx.GraphModule) -> int:
     for root in graph.graph.find_nodes(op="call_function", target=aten.rsqrt.default):
         if (found := _normalised(root)) is None:
             continue
-        x, epsilon, last = found
-        kind, weight = x.meta["type"], None
-        result = (last, weight) if type_of(last) == kind else None
-        while len(users := data_users(last)) == 1 and type_of(user := users[0]):
-            (other, *_) = [n for n in user.all_input_nodes if n is not last] or [None]
-            if user.target is aten.mul.Tensor and weight is None and constants.origin(other):
-                weight = other
-            elif user.target not in CASTS or args_of(user)[0] is not last:
-                break
-            if weight is not None and weight.meta["type"].shape != kind.shape[-1:]:
-                break
-            last = user
-            result = (last, weight) if type_of(last) == kind else result
-        if result is None:
+        x, epsilon, product = found
+        kind = x.meta["type"]
+        if not (ends := [end for end in _continuations(product, constants) if type_of(end[0]) == kind]):
             continue
-        last, weight = result
+        last, weight = ends[-1]
         with graph.graph.inserting_before(last):
             if weight is not None and (weight.op != "get_attr" or weight.meta["type"].dtype != kind.dtype):
                 weight = add_constant(graph, constants.origins[weight], constants.value(weight).to(kind.dtype))
@@ -39,6 +30,22 @@ def gather_rms_norms(graph: fx.GraphModule) -> int:
         last.replace_all_uses_with(norm)
         count += 1
     return count
+
+
+def _continuations(node: fx.Node, constants: Constants) -> Iterator[tuple[fx.Node, fx.Node | None]]:
+    """The normalised tensor after each cast, and after one product with a vector; each with that vector, if any."""
+    weight, vector = None, node.meta["type"].shape[-1:]
+    while True:
+        yield node, weight
+        user, *others = data_users(node) or [node]
+        factors = [n for n in user.all_input_nodes if constants.origin(n) and n.meta["type"].shape == vector]
+        if others or user is node:
+            return
+        if user.target is aten.mul.Tensor and factors and weight is None:
+            weight = factors[0]
+        elif user.target not in CASTS or args_of(user)[0] is not node:
+            return
+        node = user
 
 
 def _normalised(root: fx.Node) -> tuple[fx.Node, float, fx.Node] | None:
@@ -74,8 +81,8 @@ def is_rms_norm(node: fx.Node) -> bool:
 
 def terms(norm: fx.Node) -> tuple[fx.Node, fx.Node | None, float]:
     """An RMSNorm's input, weight and epsilon."""
-    x, _, weight, epsilon = (*args_of(norm), None, None)[:4]
-    return x, weight, torch.finfo(torch.float32).eps if epsilon is None else epsilon
+    weight, epsilon = (*args_of(norm), None, None)[2:4]
+    return args_of(norm)[0], weight, torch.finfo(torch.float32).eps if epsilon is None else epsilon
 
 
 def previous_norm(norm: fx.Node) -> tuple[fx.Node, fx.Node] | None:

@@ -87,6 +87,12 @@ class InputQuantizer(nn.Module):
             x = x - self.mean.float()
         return x if self.balance is None else x * self.balance.float()
 
+    def weight_for(self, weight: Tensor) -> Tensor:
+        """The weight that does to the transformed input what `weight` does to the input less its mean."""
+        if self.channels is not None:
+            weight = weight[:, self.channels.to(weight.device).long()]
+        return weight if self.balance is None else weight / self.balance.to(weight)
+
     def forward(self, x: Tensor) -> Blocks:
         return self.round(self.transform(x))
 

@@ -1,38 +1,69 @@
 """From a finished program to its report."""
 
+from dataclasses import replace
+
+from torch import fx
+
+from fp4c.fitting.groups import Group
 from fp4c.graph import dtype_name, modules
 from fp4c.operators import Linear
+from fp4c.passes.assign import menu_of, name_of
 from fp4c.passes.program import Program
-from fp4c.report import Layer, Report
+from fp4c.report import Decision, Layer, Point, Report
 from fp4c.source import Source, storage_bytes
 
 
 def summarise(source: Source, program: Program) -> Report:
-    quantized, options = program.quantized, program.options
-    groups = {layer.name: group for group in program.groups for layer in group.layers.values()}
-    layers = []
-    for _, layer in modules(program.canonical, Linear):
-        group, fitted = groups.get(layer.name), quantized.get(layer.name)
-        if group and fitted:
-            format = fitted.weight.format.name
-            reason = "no tolerance was set" if program.tolerance is None else "within the tolerance"
-            shared = sum(buffer.nbytes for buffer in fitted.input.buffers()) * layer.weight.numel() / group.size
-            stored = shared + sum(part.nbytes for part in (fitted.weight, fitted.gain, fitted.bias) if part is not None)
-        else:
-            format = dtype_name(layer.weight.dtype)
-            reason = str(group.promotion) if group else program.ineligible[layer.name]
-            stored = sum(buffer.nbytes for buffer in layer.buffers())
-        bits, damage = 8 * stored / layer.weight.numel(), group.damage if group else None
-        layers.append(Layer(layer.name, format, reason, list(layer.weight.shape), bool(group), bits, damage))
-    assert program.measured is not None
+    options, measured = program.options, program.guarantee.verdicts[-1]
+    # The estimates are scaled so that the chosen plan's equals its measurement.
+    scale = max(measured.mean, 0) / measured.damage if measured.damage else 1.0
+    seconds = program.speed.seconds + sum(group.candidates[group.precision].seconds for group in program.groups)
     return Report(
-        layers,
-        quality=program.measured.mean,
-        quality_error=program.measured.error,
+        quality=measured.mean,
+        quality_error=measured.error,
         metric=program.metric.name,
         basis=program.data.basis,
-        tolerance=program.tolerance,
+        tolerance=program.guarantee.tolerance,
+        max_bits=options.max_bits,
+        objective=options.objective,
         target=options.target.name,
         bytes=storage_bytes(program.graph.buffers()),
         original_bytes=source.bytes,
+        speed=replace(program.speed, seconds=seconds),
+        curve=_curve(program, scale),
+        layers=[_layer(program, node, layer) for node, layer in modules(program.canonical, Linear)],
+        groups={group.name: _decision(group, scale) for group in program.groups},
+        log=program.log,
     )
+
+
+def _layer(program: Program, node: fx.Node, layer: Linear) -> Layer:
+    group, fitted, size = program.group_of.get(node), program.quantized.get(layer.name), layer.weight.numel()
+    if group and fitted:
+        shared = sum(buffer.nbytes for buffer in fitted.input.buffers()) * size / group.size if fitted.input else 0
+        stored = shared + sum(part.nbytes for part in (fitted.weight, fitted.gain, fitted.bias) if part is not None)
+    else:
+        stored = sum(buffer.nbytes for buffer in layer.buffers())
+    format = fitted.precision.name if fitted else dtype_name(layer.weight.dtype)
+    reason = group.reason if group else program.ineligible[layer.name]
+    return Layer(layer.name, format, reason, list(layer.weight.shape), 8 * stored / size, group.name if group else None)
+
+
+def _decision(group: Group, scale: float) -> Decision:
+    candidates = {
+        name_of(precision): replace(c, weight_damage=scale * c.weight_damage, input_damage=scale * c.input_damage)
+        for precision, c in group.candidates.items()
+    }
+    return Decision(candidates, name_of(group.precision))
+
+
+def _curve(program: Program, scale: float) -> list[Point]:
+    menu, weights = menu_of(program, is_free=True), sum(group.size for group in program.groups)
+    return [
+        Point(
+            scale * menu.total("loss", plan),
+            program.speed.seconds + menu.total("time", plan),
+            menu.total("size", plan) / weights,
+        )
+        for plan in menu.frontier("time" if program.options.objective == "time" else "size")
+    ]

@@ -1,36 +1,31 @@
-"""Choose each group's input transform and scales, and round its weights."""
-
-import torch
+"""Choose each group's input transform and scales, and round its weights. A later round fits only what changed."""
 
 from fp4c.fitting.groups import Group
 from fp4c.fitting.sweep import Sweep
-from fp4c.fitting.transform import allot_carried, design_quantizer
+from fp4c.fitting.transform import design_quantizer
 from fp4c.log import Record, progress
-from fp4c.operators import InputQuantizer
 from fp4c.passes.program import Program
-
-FEWEST_OUTPUTS = 16  # with fewer, an input transform would take more room than the weights
 
 
 def calibrate(program: Program, log: Record) -> None:
-    if program.quantized:
-        log.note("the groups that are left keep their fit")
-        return
-    options, groups = program.options, program.chosen
-    format, effort = options.format, options.effort
-    transformed = [g for g in groups if not options.portable and g.size >= FEWEST_OUTPUTS * g.width]
-    carried = allot_carried(transformed, format) if effort.carry else {}
-    sweep = Sweep(program.canonical, program.data.fitting, not options.portable, effort)
+    options, fitted, groups = program.options, program.quantized, program.chosen
+    for group in program.groups:
+        if group.name in fitted and fitted[group.name].precision != group.precision:
+            for layer in group.layers.values():
+                del fitted[layer.name]
+    if kept := sum(group.name in fitted for group in groups):
+        log.note(f"{kept} groups keep their fit")
+    while groups and groups[-1].name in fitted:
+        groups.pop()
+    sweep = Sweep(program.canonical, program.data.fitting, not options.portable, options.effort)
     for group in progress(groups, "calibrate"):
-        if group not in transformed:
-            quantizer = InputQuantizer(format, [format.element.largest], torch.ones(()))
-        else:
-            quantizer = design_quantizer(group.statistics, format, carried.get(group, 0), effort)
-        program.quantized.update(sweep.fit(group, quantizer))
-        log.did(f"fitted on {group.statistics.positions} positions", group.name)
+        assert group.precision is not None
+        if group.name in fitted:
+            sweep.reuse(group, fitted)
+            continue
+        fitted.update(sweep.fit(group, group.precision.format, design_quantizer(group, group.precision, options)))
+        log.did(f"fitted {group.precision.name} on {group.statistics.positions} positions", group.name)
         _note_weak_data(group, log)
-    if any(carried.values()):
-        log.did(f"{sum(carried.values())} sensitive channels carry their rounding error in a second channel")
 
 
 def _note_weak_data(group: Group, log: Record) -> None:

@@ -50,7 +50,8 @@ def canonicalize(program: Program, log: Record) -> None:
             layer.name += "'"
         log.did(f"{node.target} became Linear", layer.name)
         _replace(graph, node, layer)
-    program.graph = program.canonical = program.original = tidy(graph)
+    program.graph = program.canonical = tidy(graph)
+    program.original = duplicate(program.canonical)
 
 
 def _is_matrix(node: fx.Node) -> bool:

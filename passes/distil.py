@@ -8,11 +8,10 @@ from torch import Tensor, nn
 
 from fp4c.calls import Call
 from fp4c.errors import first_line
-from fp4c.execution import Run, Schedule
+from fp4c.execution import Reference, Run, Schedule
 from fp4c.fitting.distillation import Tunable
 from fp4c.fitting.folding import find_origin
 from fp4c.fitting.groups import Group
-from fp4c.graph import modules
 from fp4c.log import Record, progress
 from fp4c.operators import Linear
 from fp4c.passes.fold import fold_into
@@ -35,16 +34,14 @@ def distil(program: Program, log: Record) -> None:
         parameter.copy_(values)
     for group, tunable in groups.items():
         program.quantized.update(tunable.result())
-        if tunable.input_stretch is not None:
-            fold_into(program, group, 1 + tunable.input_stretch)
+        if tunable.input_stretch is not None and (origin := find_origin(program.canonical, group.source, group.nodes)):
+            fold_into(program, group, origin, 1 + tunable.input_stretch)
 
 
 def _refusal(program: Program) -> str | None:
     if not program.options.effort.distillation_steps:
         return "this effort does not distil"
-    if program.measured is not None:
-        return "done in the first round"
-    return None if program.data.checking else "too little data to check the result on; pass at least 16 rows"
+    return None if program.data.judging else "too little data to check the result on; pass at least 16 rows"
 
 
 def _tunable(program: Program, group: Group) -> Tunable:
@@ -62,7 +59,7 @@ def _train(program: Program, trained: nn.Module, pair: "_Pair", log: Record) -> 
     order = torch.cat([torch.randperm(len(data.fitting)) for _ in range(steps // len(data.fitting) + 1)]).tolist()
 
     def checked() -> float:
-        return statistics.fmean(pair.distance(call).item() for call in data.checking)
+        return statistics.fmean(pair.distance(call).item() for call in data.judging)
 
     best, least = None, checked()
     for step in progress(range(1, steps + 1), "distil"):
@@ -93,8 +90,7 @@ class _Pair:
     def __init__(self, program: Program, groups: Iterable[Tunable]) -> None:
         self.metric, self.schedule = program.metric, Schedule(program.canonical)
         self.groups = {layer: group for group in groups for layer in group.layers}
-        *_, (self.last, _) = modules(program.canonical, Linear)
-        self.paused: dict[Call, Run] = {}  # the original just before its last layer, where it is small
+        self.original = Reference(program.canonical, Linear.roughly)
 
     def distance(self, call: Call) -> Tensor:
         ready: dict[Linear, Tensor] = {}
@@ -106,8 +102,5 @@ class _Pair:
                 ready.update(self.groups[layer](x))
             return ready.pop(layer)
 
-        with torch.no_grad(), call.blamed():
-            if call not in self.paused:
-                self.paused[call] = Run(self.schedule, call.tensors, Linear.roughly).until(self.last)
-            original = self.paused[call].fork().finish()
+        original = self.original(call)
         return self.metric.distances(call, original, Run(self.schedule, call.tensors, quantized).finish()).sum()

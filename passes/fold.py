@@ -1,41 +1,37 @@
-"""For a portable model: balance each group's input by scaling the weights that produce it."""
+"""Balance each group's input by scaling the weights that produce it."""
 
 from collections import defaultdict
 
 from torch import Tensor, fx
 
 from fp4c.errors import Error
-from fp4c.fitting.folding import find_origin, fold_scales
+from fp4c.fitting.folding import Origin, find_origin, fold_scales
 from fp4c.fitting.groups import Group
-from fp4c.fitting.transform import balance
-from fp4c.graph import args_of, duplicate, modules
+from fp4c.fitting.transform import balance, energy
+from fp4c.graph import args_of, modules
 from fp4c.log import Record
 from fp4c.operators import Linear
 from fp4c.passes.program import Program
 
 
 def fold(program: Program, log: Record) -> None:
-    if not program.options.portable:
-        log.declined("not portable, so each input quantizer applies its own balance")
-        return
-    graph, program.original = program.canonical, duplicate(program.canonical)
-    for group in program.groups:
+    graph, options = program.canonical, program.options
+    for group in program.groups if options.effort.balance else ():
         origin = find_origin(graph, group.source, group.nodes)
         if origin is None:
-            log.declined("no weight produces this input alone, so it stays unbalanced", group.name)
+            log.declined("no weight produces this input alone, so its balance cannot be folded", group.name)
             continue
-        energy, importance = group.statistics.energy(0), group.statistics.importance
-        scales = balance(_pooled(energy, origin.labels), _pooled(importance, origin.labels))
-        fold_into(program, group, scales)
+        terms = energy(group, options), group.statistics.importance
+        fold_into(program, group, origin, balance(*(_pooled(term, origin.labels) for term in terms)))
+        group.is_balanced = len(origin.labels.unique()) == group.width
         log.did("folded its balance into the weights that produce its input", group.name)
 
 
-def fold_into(program: Program, group: Group, scales: Tensor) -> None:
-    """Scale the input of a group that has an origin. Its unquantized weights take the inverse."""
+def fold_into(program: Program, group: Group, origin: Origin, scales: Tensor) -> None:
+    """Scale a group's input. Its unquantized weights take the inverse."""
     graph, names = program.canonical, frozenset(layer.name for layer in group.layers.values())
-    origin = find_origin(graph, group.source, group.nodes)
-    assert origin is not None
     fold_scales(graph, origin, group.nodes, scales)
+    group.statistics.change_channels(scales=scales)
     program.folded[names] = program.folded.get(names, 1) * scales
 
 

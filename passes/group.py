@@ -1,17 +1,16 @@
 """Group the layers that read one tensor, and set aside those that must stay as they are."""
 
-from fnmatch import fnmatchcase
-
 import networkx as nx
 import torch
 from torch import fx
 
 from fp4c.errors import Error
 from fp4c.fitting.groups import Group
-from fp4c.graph import args_of, data_users, dataflow, modules
+from fp4c.graph import args_of, dataflow, modules
 from fp4c.log import Record
 from fp4c.operators import Linear
 from fp4c.passes.program import Program
+from fp4c.plan import matching
 
 aten = torch.ops.aten
 
@@ -31,11 +30,12 @@ def group(program: Program, log: Record) -> None:
             f"The model has no layer to quantize: it has {len(layers)} linear layers, and {len(program.ineligible)} "
             "of them are left alone. Pass a model with linear layers, or narrow `keep`."
         )
-    order = {node: index for index, node in enumerate(flow)}
     members = set(eligible)
     for source in dict.fromkeys(args_of(node)[0] for node in eligible):
-        nodes = sorted(members.intersection(flow.successors(source)), key=order.__getitem__)
-        found = Group(program.graph, nodes, _residual(nodes, order))
+        nodes = sorted(
+            members.intersection(flow.successors(source)),
+        )
+        found = Group(program.graph, nodes)
         program.groups.append(found)
         adds = ", adding to a residual stream" if found.residual else ""
         log.did(f"group of {len(nodes)} on one input{adds}", found.name)
@@ -55,20 +55,4 @@ def _heads(graph: fx.GraphModule, flow: nx.DiGraph, layers: dict[fx.Node, Linear
 
 
 def _kept(names: list[str], patterns: tuple[str, ...]) -> dict[str, str]:
-    """A pattern names a layer, or a module that holds it."""
-    kept = {}
-    for pattern in patterns:
-        matches = [n for n in names if n == pattern or fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}[.#]*")]
-        if not matches:
-            raise Error(f"keep={pattern!r} matches no layer. Layers have names like: {', '.join(names[:4])}.")
-        kept.update(dict.fromkeys(matches, f"matches keep={pattern!r}"))
-    return kept
-
-
-def _residual(nodes: list[fx.Node], order: dict[fx.Node, int]) -> fx.Node | None:
-    """The earlier tensor that a lone layer's output is added to, if that is all that happens to it."""
-    (node, *others), users = nodes, data_users(nodes[0])
-    if others or len(users) != 1 or users[0].target is not aten.add.Tensor or users[0].kwargs:
-        return None
-    stream = [n for n in users[0].all_input_nodes if order[n] < order[node] and n.meta.get("type") == node.meta["type"]]
-    return stream[0] if stream else None
+    return {name: f"matches keep={pattern!r}" for pattern in patterns for name in matching(names, pattern, "keep")}

@@ -9,18 +9,36 @@ from fp4c.passes.fold import fold, refold
 from fp4c.passes.fuse import fuse
 from fp4c.passes.group import group
 from fp4c.passes.insert_qdq import insert_qdq
+from fp4c.passes.observe import observe
+from fp4c.passes.price import price
 from fp4c.passes.program import Program
+from fp4c.passes.reorder import reorder, reorder_again
 from fp4c.passes.sensitivity import sensitivity
-from fp4c.passes.validate import validate
+from fp4c.passes.split_norms import split_norms
+from fp4c.passes.validate import check, validate
 
-ANALYSIS = [canonicalize, group, sensitivity, fold]
-# Repeated until the tolerance holds. Each round after the first leaves more groups unquantized.
-ROUND = [assign, calibrate, distil, insert_qdq, fuse, validate]
+ANALYSIS = [canonicalize, group, price, observe, fold, reorder, sensitivity]
+LOWERING = [insert_qdq, split_norms, fuse]
 # Carries a finished program's layers over to a graph captured for another kind of call.
-REUSE = [canonicalize, refold, insert_qdq, fuse]
+REUSE = [canonicalize, refold, reorder_again, *LOWERING]
 
 
 def quantize_program(program: Program) -> None:
-    manager.run(ANALYSIS, program)
-    while not program.is_within_tolerance:
-        manager.run(ROUND, program)
+    manager.run([*ANALYSIS, assign, calibrate], program)
+    if program.guarantee.tolerance and program.data.checking and program.options.objective != "loss":
+        _steer(program)
+    manager.run([distil, *LOWERING, validate], program)
+    while not program.guarantee.holds:
+        manager.run([assign, calibrate, *LOWERING, validate], program)
+
+
+def _steer(program: Program) -> None:
+    """Move the plan until it uses the tolerance and no more: slack is speed thrown away."""
+    while True:
+        manager.run([*LOWERING, check], program)
+        if program.guarantee.is_on_course:
+            return
+        manager.run([assign], program)
+        if program.is_fitted:
+            return
+        manager.run([calibrate], program)

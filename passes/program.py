@@ -1,25 +1,20 @@
 """The state that passes hand to one another."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
+import sympy
 from torch import Tensor, fx
 
 from fp4c.data import Data
+from fp4c.execution import Reference
 from fp4c.fitting.groups import Group, QuantizedLayer
+from fp4c.formats import Precision
+from fp4c.guarantee import Guarantee
 from fp4c.log import Log
 from fp4c.metric import DEFAULT_TOLERANCE, Metric
 from fp4c.options import Options
-
-
-@dataclass
-class Measurement:
-    mean: float
-    error: float  # the standard error of the mean
-
-    @property
-    def bound(self) -> float:
-        """What the tolerance is held against: the mean, with an allowance for sampling error."""
-        return self.mean + 1.645 * self.error
+from fp4c.report import Speed
 
 
 @dataclass
@@ -29,25 +24,49 @@ class Program:
     data: Data
     metric: Metric
     log: Log
+    sizes: dict[sympy.Symbol, int]  # the dynamic ones, in the example batch
     canonical: fx.GraphModule = field(init=False)  # the original's meaning, which groups point into
     original: fx.GraphModule = field(init=False)  # `canonical` before anything was folded into its weights
     qdq: fx.GraphModule = field(init=False)
+    speed: Speed = field(init=False)  # its `seconds` leave the groups out
     groups: list[Group] = field(default_factory=list)
-    formulas: dict[str, str] = field(default_factory=dict)  # how each layer's weight and bias are made, by its name
-    ineligible: dict[str, str] = field(default_factory=dict)  # reasons, by layer name
-    quantized: dict[str, QuantizedLayer] = field(default_factory=dict)  # by layer name
-    folded: dict[frozenset[str], Tensor] = field(default_factory=dict)  # input scales, by the names of a group
-    measured: Measurement | None = None
+    pinned: dict[Group, Precision | None] = field(default_factory=dict)
+    # What a graph for another kind of call needs, by the names of layers.
+    formulas: dict[str, str] = field(default_factory=dict)  # how its weight and bias are made
+    ineligible: dict[str, str] = field(default_factory=dict)  # reasons
+    quantized: dict[str, QuantizedLayer] = field(default_factory=dict)
+    folded: dict[frozenset[str], Tensor] = field(default_factory=dict)  # the scales of a group's input
+    orders: dict[tuple[str, str], Tensor] = field(default_factory=dict)  # of its "input" or "output" channels
+    growth: dict[str, float] = field(default_factory=dict)  # see `Group`
+
+    @cached_property
+    def guarantee(self) -> Guarantee:
+        asked = self.options.tolerance
+        tolerance = DEFAULT_TOLERANCE[self.metric.name] if isinstance(asked, str) else asked
+        return Guarantee(tolerance, self.metric.custom is None, len(self.data.held_out))
+
+    @cached_property
+    def reference(self) -> Reference:
+        return Reference(self.original)
+
+    @cached_property
+    def group_of(self) -> dict[fx.Node, Group]:
+        return {node: group for group in self.groups for node in group.nodes}
 
     @property
-    def tolerance(self) -> float | None:
-        asked = self.options.tolerance
-        return DEFAULT_TOLERANCE[self.metric.name] if isinstance(asked, str) else asked
+    def has_choice(self) -> bool:
+        return self.options.tolerance is not None or self.options.max_bits is not None
 
     @property
     def chosen(self) -> list[Group]:
-        return [group for group in self.groups if group.promotion is None]
+        return [group for group in self.groups if group.precision]
 
     @property
-    def is_within_tolerance(self) -> bool:
-        return self.measured is not None and (self.tolerance is None or self.measured.bound <= self.tolerance)
+    def damage(self) -> float:
+        """The present plan's estimate."""
+        return sum(group.candidates[group.precision].damage for group in self.groups)
+
+    @property
+    def is_fitted(self) -> bool:
+        fitted = (self.quantized.get(group.name) for group in self.groups)
+        return [layer and layer.precision for layer in fitted] == [group.precision for group in self.groups]

@@ -1,29 +1,39 @@
-"""Measure the finished graph against the original, on data that no other pass has seen."""
+"""Measure the finished graph against the original."""
 
 import math
-import statistics
+from collections.abc import Sequence
 
+from fp4c.calls import Call
 from fp4c.errors import Error
+from fp4c.guarantee import Measurement
 from fp4c.log import Record, progress
-from fp4c.passes.program import Measurement, Program
+from fp4c.passes.program import Program
+
+
+def check(program: Program, log: Record) -> None:
+    """On the checking data, to tell assignment how far off its estimates are."""
+    program.guarantee.checks.append(measured := _measure(program, program.data.checking, "check"))
+    log.did(
+        f"measured {program.metric.name} {measured.mean:.4g} ± {measured.error:.2g} on the checking data, "
+        f"for an estimated damage of {measured.damage:.3g}"
+    )
 
 
 def validate(program: Program, log: Record) -> None:
-    metric = program.metric
-    values = []
-    for call in progress(program.data.held_out, "validate"):
-        with call.blamed():
-            original = program.original(*call.tensors)
-        values.append(metric.measure(call, original, program.graph(*call.tensors)))
-    if not all(map(math.isfinite, values)):
-        raise Error(f"The {metric.name} is not finite on held-out data. Check the model's outputs for NaN or overflow.")
-    error = statistics.stdev(values) / len(values) ** 0.5 if len(values) > 1 else 0.0
-    program.measured = measured = Measurement(statistics.fmean(values), error)
-    log.did(f"measured {metric.name} {measured.mean:.4g} ± {error:.2g} on {program.data.basis}")
-    if len(values) == 1:
+    """On data that no other pass has seen."""
+    guarantee = program.guarantee
+    guarantee.verdicts.append(measured := _measure(program, program.data.held_out, "validate"))
+    log.did(f"measured {program.metric.name} {measured.mean:.4g} ± {measured.error:.2g} on {program.data.basis}")
+    if len(measured.values) == 1:
         log.note("one batch gives no estimate of the sampling error; pass more data")
-    if program.tolerance is not None:
-        verdict = "within" if program.is_within_tolerance else "outside"
-        log.note(
-            f"at most {measured.bound:.4g}, allowing for sampling error: {verdict} tolerance {program.tolerance:g}"
-        )
+    if guarantee.tolerance is not None:
+        verdict = f"{'within' if guarantee.holds else 'outside'} tolerance {guarantee.tolerance:g}"
+        log.note(f"at most {measured.bound:.4g}, allowing for sampling error: {verdict}")
+
+
+def _measure(program: Program, calls: Sequence[Call], what: str) -> Measurement:
+    metric = program.metric
+    values = [metric.measure(c, program.reference(c), program.graph(*c.tensors)) for c in progress(calls, what)]
+    if not all(map(math.isfinite, values)):
+        raise Error(f"The {metric.name} is not finite on unseen data. Check the model's outputs for NaN or overflow.")
+    return Measurement(values, program.damage)

@@ -60,3 +60,8 @@ def text(batches=16, rows=2, length=24, seed=0, padded=False):
 
 def relative_error(original, output):
     return ((output.float() - original.float()).square().sum() / original.float().square().sum()).item()
+
+
+def kl(original, logits):
+    p, q = original.log_softmax(-1), logits.log_softmax(-1)
+    return (p.exp() * (p - q)).sum(-1).mean().item()

@@ -133,7 +133,8 @@ def test_keep_takes_patterns_and_parent_modules():
 
 def test_the_log_shows_every_pass_and_its_graphs():
     log = fast(models.mlp(), models.vectors()).log
-    passes = "capture canonicalize group sensitivity fold assign calibrate distil insert_qdq fuse validate"
+    passes = "capture canonicalize group price observe fold reorder sensitivity assign calibrate distil insert_qdq "
+    passes += "split_norms fuse validate"
     assert [record.name for record in log.records] == passes.split()
     assert all(record.entries and record.seconds > 0 for record in log.records)
     assert "linear.default" in log.before("canonicalize") and "Linear('0'" in log.after("canonicalize")

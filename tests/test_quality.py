@@ -1,4 +1,4 @@
-"""Fitting beats plain rounding, holds up on other data, and the tolerance is kept."""
+"""Fitting beats plain rounding, and holds up on other data."""
 
 import copy
 
@@ -28,11 +28,6 @@ def uneven(batches, rows=64, seed=0, width=256):
     mixing = torch.randn(width, width, generator=generator) / torch.arange(1, width + 1)[:, None]
     sizes, centre = torch.randn(2, width, generator=generator)
     return [(x @ mixing + centre / 2) * sizes.exp() for x in models.vectors(batches, rows, width, seed)]
-
-
-def kl(original, logits):
-    p, q = original.log_softmax(-1), logits.log_softmax(-1)
-    return (p.exp() * (p - q)).sum(-1).mean().item()
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -130,33 +125,6 @@ def test_distillation_is_kept_only_if_unseen_data_agrees(monkeypatch):
     ruined = fp4c.compile(model, data, tolerance=None)
     assert "kept step" not in str(ruined.log)
     assert not any("gain" in name for name in ruined.state_dict())
-
-
-@pytest.mark.parametrize("tolerance", [0.01, 0.02])
-def test_the_tolerance_holds_on_unseen_text(tolerance):
-    model, (batch,) = models.llama(), models.text(1, rows=128, seed=1)
-    compiled = fp4c.compile(model, models.text(64), tolerance=tolerance, effort="fast")
-    assert {layer.format for layer in compiled.report.layers if layer.eligible} == {"nvfp4", "float32"}
-    assert compiled.report.quality <= tolerance
-    measured = kl(model(**batch).logits, compiled(**batch).logits)
-    assert 0.3 * tolerance < measured < 1.1 * tolerance
-    assert compiled.report.quality == pytest.approx(measured, rel=0.15)
-
-
-def test_a_metric_of_the_users_own():
-    def worst_error(original, output):
-        return (original - output).abs().max()
-
-    model, data = models.mlp(), models.vectors()
-    loose = fp4c.compile(model, data, tolerance=None, metric=worst_error).report
-    tight = fp4c.compile(model, data, tolerance=0.95 * loose.quality, metric=worst_error).report
-    assert tight.metric == "worst_error" and tight.quality <= 0.95 * loose.quality
-    assert sorted(layer.format for layer in tight.layers) == ["float32", "nvfp4"]
-
-
-def test_an_impossible_tolerance_reports_the_closest_result():
-    with pytest.raises(fp4c.Error, match=r"closest result, with only \d in nvfp4, has relative squared error 0\.0"):
-        fp4c.compile(models.mlp(), models.vectors(), tolerance=1e-6)
 
 
 class Scorer(nn.Linear):

@@ -23,7 +23,7 @@ class Tunable(nn.Module):
         self.layers, self.portable = layers, portable
         (first, fitted), *_ = layers.items()
         self.quantize, self.dtype = fitted.input, first.weight.dtype
-        self.alpha = fitted.input.tensor_scale * fitted.weight.tensor_scale
+        self.alpha = fitted.weight.tensor_scale * (1 if fitted.input is None else fitted.input.tensor_scale)
         rough = rough_dtype(first.weight.device)
         self.decoded = torch.cat([layer.weight.unpack().scaled for layer in layers.values()]).to(rough)
         self.original = torch.cat([layer.weight for layer in layers]).to(rough)
@@ -37,7 +37,7 @@ class Tunable(nn.Module):
     def forward(self, x: Tensor) -> dict[Linear, Tensor]:
         if self.input_stretch is not None:
             x = x * (1 + self.input_stretch)
-        rounded = self.quantize(x.detach()).scaled.to(self.decoded.dtype)
+        rounded = (x.detach() if self.quantize is None else self.quantize(x.detach()).scaled).to(self.decoded.dtype)
         product = _StraightThrough.apply(x, linear(rounded, self.decoded).float().mul_(self.alpha), self.original)
         y = torch.addcmul(self.start + self.shift * self.spread, product, 1 + self.stretch).to(self.dtype)
         return dict(zip(self.layers, (part.contiguous() for part in y.split(self.sizes, -1)), strict=True))

@@ -15,6 +15,8 @@ class Effort:
     centre: bool = True
     balance: bool = True
     carry: bool = True
+    reorder: bool = True
+    split_norms: bool = True
     search_input_scales: bool = True
     search_weight_scales: bool = True
     compensate: bool = True

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor, fx
 
 from fp4c.fitting.statistics import Statistics
-from fp4c.graph import args_of, held
+from fp4c.formats import Precision
+from fp4c.graph import args_of, data_users, held, type_of
 from fp4c.operators import InputQuantizer, Linear
 from fp4c.quantizer import QuantizedTensor
+from fp4c.report import Candidate
 
 
 @dataclass(eq=False)
@@ -17,14 +19,28 @@ class Group:
 
     graph: fx.GraphModule
     nodes: list[fx.Node]
-    residual: fx.Node | None  # the tensor that the output is added to
     statistics: Statistics = field(default_factory=Statistics)
-    damage: float = 0.0  # the estimated distance from the original if this group alone were rounded plainly
-    promotion: str | None = None  # why it stays in the original precision, if it does
+    # What the graph lets the group's input quantizer leave to the weights before it.
+    is_balanced: bool = False
+    is_ordered: bool = False
+    growth: float | None = None  # of the residual stream since its last RMSNorm, if this group's norm may be split
+    carried: int = 0  # channels, in the narrowest precision
+    # None stands for the original precision.
+    candidates: dict[Precision | None, Candidate] = field(default_factory=dict)
+    precision: Precision | None = None
+    reason: str = ""
 
     @property
     def source(self) -> fx.Node:
         return args_of(self.nodes[0])[0]
+
+    @property
+    def residual(self) -> fx.Node | None:
+        """The earlier tensor that a lone layer's output is added to, if that is all that happens to it."""
+        (node, *others), users = self.nodes, data_users(self.nodes[0])
+        if others or len(users) != 1 or users[0].target is not torch.ops.aten.add.Tensor or users[0].kwargs:
+            return None
+        return next((n for n in users[0].all_input_nodes if n < node and type_of(n) == type_of(node)), None)
 
     @property
     def layers(self) -> dict[fx.Node, Linear]:
@@ -57,3 +73,7 @@ class QuantizedLayer:
     gain: Tensor | None
     bias: Tensor | None
     spread: Tensor  # of each output about its mean; not stored in the model
+
+    @property
+    def precision(self) -> Precision:
+        return Precision(self.weight.format, self.input is not None)

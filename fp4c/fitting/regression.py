@@ -10,6 +10,7 @@ from fp4c.fitting.groups import Group, QuantizedLayer
 from fp4c.fitting.moments import Moments
 from fp4c.fitting.rounding import round_weight
 from fp4c.fitting.statistics import trust, typical
+from fp4c.formats import Format
 from fp4c.matmul import linear
 from fp4c.operators import InputQuantizer
 from fp4c.quantizer import Blocks
@@ -19,7 +20,7 @@ MOST_GAIN = 1.25
 
 
 def fit_group(
-    group: Group, quantizer: InputQuantizer, moments: Moments, may_add_bias: bool, effort: Effort
+    group: Group, format: Format, quantizer: InputQuantizer | None, moments: Moments, may_add_bias: bool, effort: Effort
 ) -> dict[str, QuantizedLayer]:
     layers = list(group.layers.values())
     start, offset = _exact_weight(group.joined_weight().to(moments.z), quantizer)
@@ -38,7 +39,6 @@ def fit_group(
     unbiased = belief if effort.unbias else 0
     weight = weight * _row_gains(weight, m)[:, None] ** unbiased
     moment = _damped(m.z_z, ROUNDING_DAMPING + 1.5 * doubt, noise)
-    format = quantizer.format
     peaks = format.weight_peaks if effort.search_weight_scales else [format.element.largest]
     blocks = round_weight(weight, moment if effort.compensate else moment.diag().diag(), format, peaks)
     gain = (_common_gain(blocks.dequantize(), m) / _common_gain(weight, m)) ** unbiased
@@ -58,13 +58,16 @@ def fit_group(
     return fitted
 
 
-def _exact_weight(weight: Tensor, quantizer: InputQuantizer) -> tuple[Tensor, Tensor]:
+def _exact_weight(weight: Tensor, quantizer: InputQuantizer | None) -> tuple[Tensor, Tensor]:
     """The weight and bias that would give the original's output if the quantizer did not round."""
-    if quantizer.channels is not None:
-        weight = weight[:, quantizer.channels.to(weight.device).long()]
-    offset = weight.new_zeros(len(weight)) if quantizer.mean is None else weight @ quantizer.mean.to(weight)
-    if quantizer.balance is not None:
-        weight = weight / quantizer.balance.to(weight)
+    offset = weight.new_zeros(len(weight))
+    if quantizer is None:
+        return weight, offset
+    weight = quantizer.weight_for(weight)
+    if quantizer.mean is not None:
+        offset = weight @ (
+            quantizer.mean.to(weight) * (1 if quantizer.balance is None else quantizer.balance.to(weight))
+        )
     return torch.cat([weight[:, : quantizer.carried], weight], 1), offset
 
 

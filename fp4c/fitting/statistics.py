@@ -73,7 +73,7 @@ class Statistics:
         self._keep(Rows(x, gradient, cap, mass, mass / (1 - torch.rand_like(mass))))
 
     def _keep(self, rows: Rows) -> None:
-        """Priority sampling: the positions with the most mass are sure to stay, and the others stand in for the rest."""
+        """Priority sampling: the positions with the most mass stay, and a few others stand in for the rest."""
         rows = rows.first()
         self._sample = Rows(*map(torch.cat, zip(self._sample, rows, strict=True))).first() if self._sample else rows
 

@@ -1,6 +1,6 @@
 """The original and the partly quantized model, run side by side from one group to the next."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import starmap
 
@@ -15,6 +15,7 @@ from fp4c.fitting.moments import Moments, Sample
 from fp4c.fitting.regression import fit_group
 from fp4c.fitting.statistics import capping
 from fp4c.fitting.transform import input_tensor_scale
+from fp4c.formats import Format
 from fp4c.matmul import rough_dtype, rough_linear
 from fp4c.operators import InputQuantizer, Linear
 
@@ -27,27 +28,39 @@ class Sweep:
         self.may_add_bias, self.effort = may_add_bias, effort
         self.originals, self.quantized = ([Run(schedule, c.tensors, Linear.roughly) for c in calls] for _ in range(2))
 
-    def fit(self, group: Group, quantizer: InputQuantizer) -> dict[str, QuantizedLayer]:
+    def fit(self, group: Group, format: Format, quantizer: InputQuantizer | None) -> dict[str, QuantizedLayer]:
         """Set the quantizer's tensor scale and fit the group's layers, which the quantized model uses from here on."""
-        first = group.nodes[0]
-        inputs = [quantizer.transform(run.until(first).values[group.source]) for run in self.quantized]
-        quantizer.tensor_scale = input_tensor_scale(starmap(group.statistics.rows, enumerate(inputs)), quantizer.format)
-        for index, x in enumerate(inputs):
-            inputs[index] = quantizer.round(x).dequantize()
-
+        inputs = self._transformed(group, quantizer)
+        if quantizer is not None:
+            rows = starmap(group.statistics.rows, enumerate(inputs))
+            quantizer.tensor_scale = input_tensor_scale(rows, format, group.growth is not None)
+        _round(inputs, quantizer)
         device = torch.device("cuda") if inputs[0].is_cpu and torch.cuda.is_available() else inputs[0].device
         moments = Moments.of(self._samples(group, inputs), device)
-        fitted = fit_group(group, quantizer, moments, self.may_add_bias, self.effort)
-
-        for node, layer in group.layers.items():
-            result = fitted[layer.name]
-            weight = result.weight.dequantize().to(rough_dtype(layer.weight.device))
-            for run, z in zip(self.quantized, inputs, strict=True):
-                run.values[node] = _finished(rough_linear(z, weight), result.bias, layer)
+        fitted = fit_group(group, format, quantizer, moments, self.may_add_bias, self.effort)
+        self._apply(group, fitted, inputs)
         return fitted
 
+    def reuse(self, group: Group, fitted: Mapping[str, QuantizedLayer]) -> None:
+        """Pass a group that an earlier sweep has fitted."""
+        inputs = self._transformed(group, fitted[group.name].input)
+        _round(inputs, fitted[group.name].input)
+        self._apply(group, fitted, inputs)
+
+    def _transformed(self, group: Group, quantizer: InputQuantizer | None) -> list[Tensor]:
+        transform = Tensor.float if quantizer is None else quantizer.transform
+        return [transform(run.until(group.nodes[0]).values[group.source]) for run in self.quantized]
+
+    def _apply(self, group: Group, fitted: Mapping[str, QuantizedLayer], inputs: list[Tensor]) -> None:
+        for node, layer in group.layers.items():
+            result = fitted[layer.name]
+            weight = result.weight.dequantize() * (1 if result.gain is None else result.gain[:, None])
+            weight = weight.to(rough_dtype(layer.weight.device))
+            for run, z in zip(self.quantized, inputs, strict=True):
+                run.values[node] = _finished(rough_linear(z, weight), result.bias, layer)
+
     def _samples(self, group: Group, inputs: list[Tensor]) -> Iterator[Sample]:
-        layers, first = group.layers.values(), group.nodes[0]
+        layers, first, residual = group.layers.values(), group.nodes[0], group.residual
         weight = group.joined_weight().to(rough_dtype(inputs[0].device))
         weights = group.statistics.position_weights(self.effort.weigh_positions)
         for batch, (original, quantized) in enumerate(zip(self.originals, self.quantized, strict=True)):
@@ -58,10 +71,17 @@ class Sweep:
             ):
                 original.values[node] = _finished(part, layer.bias, layer)
             drift = y.new_empty(len(w), 0)
-            if group.residual is not None and self.effort.drift_step:
-                drift = rows(original.values[group.residual] - quantized.values[group.residual]).float()
+            if residual is not None and self.effort.drift_step:
+                drift = rows(original.values[residual] - quantized.values[residual]).float()
                 drift = drift * capping(drift)[:, None]
             yield Sample(rows(z), rows(y), w, drift)
+
+
+def _round(inputs: list[Tensor], quantizer: InputQuantizer | None) -> None:
+    """In place, so that only one batch is held twice."""
+    if quantizer is not None:
+        for index, x in enumerate(inputs):
+            inputs[index] = quantizer.round(x).dequantize()
 
 
 def _finished(product: Tensor, bias: Tensor | None, layer: Linear) -> Tensor:

@@ -1,0 +1,81 @@
+"""Split RMSNorm between its neighbours, so that it needs no kernel of its own.
+
+The layer before it stores the stream, rounded. It cannot know the stream's new norm, since it sees a row in tiles, so
+it scales each row by the previous norm instead. The layers after it correct each row of their product.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from fp4c.formats import Minifloat
+from fp4c.graph import args_of, attach, data_users, duplicate, held, modules, tidy
+from fp4c.log import Record
+from fp4c.norms import previous_norm, terms
+from fp4c.operators import InputQuantizer, inverse_rms
+from fp4c.passes.program import Program
+
+aten = torch.ops.aten
+
+
+def split_norms(program: Program, log: Record) -> None:
+    graph, factors = duplicate(program.graph), dict[fx.Node, fx.Node]()
+
+    def call(target: Any, like: fx.Node, *args: Any) -> fx.Node:
+        made = graph.graph.call_function(target, args)
+        made.meta["type"] = replace(like.meta["type"], dtype=torch.float32)
+        return made
+
+    def factor(norm: fx.Node) -> fx.Node:
+        if norm not in factors:
+            stream, _, epsilon = terms(norm)
+            with graph.graph.inserting_before(norm):
+                factors[norm] = made = call(inverse_rms, stream, stream, epsilon)
+            made.meta["type"] = replace(made.meta["type"], shape=(*stream.meta["type"].shape[:-1], sympy.Integer(1)))
+        return factors[norm]
+
+    for node, quantizer in list(modules(graph, InputQuantizer)):
+        (norm,), products = args_of(node), [product for rounded in node.users for product in rounded.users]
+        name = products[0].meta["name"]
+        if name not in program.growth or data_users(norm) != [node] or not (found := previous_norm(norm)):
+            continue
+        if not (quantizer.format.block and _can_store(graph, found[1])):
+            log.declined("its RMSNorm stays whole: it and the layer before are not both in a block format", name)
+            continue
+        (stream, weight, _), before, now = terms(norm), factor(found[0]), factor(norm)
+        with graph.graph.inserting_before(norm):
+            node.args = (call(aten.mul.Tensor, stream, stream, before),)
+            correction = call(aten.div.Tensor, now, now, before)
+        vector = None if weight is None else held(graph, weight)
+        node.target = attach(graph, f"{name}.split", _absorbing(quantizer, vector, program.growth[name]))
+        for product in products:
+            with graph.graph.inserting_after(product):
+                corrected = call(aten.mul.Tensor, product)
+            product.replace_all_uses_with(corrected)
+            corrected.args = (product, correction)
+        log.did("split its RMSNorm between the layers on either side", name)
+    if not factors:
+        log.note("no RMSNorm was split")
+    program.graph = program.qdq = tidy(graph)
+
+
+def _can_store(graph: fx.GraphModule, update: fx.Node) -> bool:
+    """Whether `update` is the output of a block-scaled product, whose epilogue can round and sum squares."""
+    while update.op == "call_function" and update.target is not aten.linear.default and update.all_input_nodes:
+        update = update.all_input_nodes[0]
+    if update.target is not aten.linear.default or not (rounded := args_of(update)[0].all_input_nodes):
+        return False
+    quantizer = held(graph, rounded[0])
+    return isinstance(quantizer, InputQuantizer) and quantizer.format.block is not None
+
+
+def _absorbing(quantizer: InputQuantizer, weight: torch.Tensor | None, growth: float) -> InputQuantizer:
+    """The quantizer for rows that lack the norm's weight, and are about `growth` times as large."""
+    balance = quantizer.balance
+    if weight is not None:
+        balance = weight if balance is None else weight.float() * balance
+    scale = quantizer.tensor_scale * (growth if isinstance(quantizer.format.scale, Minifloat) else 1)
+    return InputQuantizer(quantizer.format, quantizer.peaks, scale, balance=balance, carried=quantizer.carried)
