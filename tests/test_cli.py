@@ -64,7 +64,7 @@ def files(folder):
 def test_a_folder_and_text_give_a_run_that_inspect_shows_without_torch(fp4c, tmp_path):
     status, out, err = fp4c("compile", "llama", "--data", "text.txt", "-o", tmp_path, "--keep", "*.o_proj", *QUICK)
     assert status == 0 and "calibrate" in out and "KL divergence" in out and "compiling in float32" in err
-    assert set(files(tmp_path)) == {"report.json", "log.json", "model.onnx"}
+    assert set(files(tmp_path)) == {"report.json", "plan.json", "model.onnx"}
     assert [value.name for value in onnx.load(tmp_path / "model.onnx").graph.input] == ["input_ids", "attention_mask"]
 
     script = "import sys; from fp4c.cli import main; main(sys.argv[1:]); assert 'torch' not in sys.modules"
@@ -86,7 +86,7 @@ def test_a_run_replaces_all_of_an_earlier_one_or_none_of_it(fp4c, tmp_path):
     assert files(tmp_path) == earlier
     options = ["--data", "vectors.npz", "--format", "int8", "--no-onnx", *QUICK]
     assert fp4c("compile", "mlp.pt2", "-o", tmp_path, *options)[0] == 0
-    assert set(files(tmp_path)) == {"report.json", "log.json", "notes.txt"}
+    assert set(files(tmp_path)) == {"report.json", "plan.json", "notes.txt"}
     report = json.loads((tmp_path / "report.json").read_text())
     assert {layer["format"] for layer in report["layers"]} == {"int8"} and "of 64 rows" in report["basis"]
 
@@ -116,7 +116,7 @@ def test_files_that_fp4c_did_not_write_are_not_replaced(fp4c, tmp_path):
         ("mlp.pt2 --data misnamed.npz", "It takes: input"),
         ("absent.pt2 --format fp3", "Unknown format"),
         ("absent.pt2 --tolerance -1", "above 0"),
-        ("absent.pt2 --format int8", "--no-kernels"),
+        ("absent.pt2 --format mxfp4 --target h100", "cannot run"),
         ("absent.pt2 -o text.txt/out", "Cannot write"),
     ],
 )
