@@ -1,4 +1,4 @@
-"""Compiling kernels with no GPU. The library fixes its architecture once per process, so a child process does it."""
+"""Compiling kernels with no GPU. quack fixes its architecture once per process, so child processes do it."""
 
 import os
 import pickle
@@ -6,53 +6,62 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import torch
-
-from fp4c.codegen import library
-from fp4c.codegen.arguments import input_matrix, launch_arguments, weight_matrix
-from fp4c.codegen.kernel import Kernel
+from fp4c.codegen import cache, library
+from fp4c.codegen.binary import Binary
+from fp4c.codegen.jobs import Job
 from fp4c.errors import Error
-from fp4c.quantizer import quantize
 from fp4c.targets import Target
 
 CHILD = "import pickle, sys; from fp4c.codegen.build import compile_here; compile_here(*pickle.load(sys.stdin.buffer))"
+MOST_CHILDREN = 8  # each takes about a gigabyte
+FOREIGN_SETTINGS = ("CUTE_DSL_", "QUACK_", "TRITON_")  # would change a cubin behind the cache's back
 
 
-def build(kernels: Sequence[Kernel], target: Target, folder: Path) -> None:
-    """Write NAME.ptx and NAME.cubin for each kernel."""
+def build(jobs: Sequence[Job], target: Target) -> list[Binary]:
+    """Each job's binary, from the cache. What is not there yet is compiled first, on every core."""
+    folder = cache.default_folder()
+    if missing := [job for job in jobs if cache.read(folder, _key(job)) is None]:
+        count = min(len(missing), _cores(), MOST_CHILDREN)
+        with ThreadPoolExecutor(count) as pool:
+            list(pool.map(lambda index: _run_child(missing[index::count], target, folder), range(count)))
+    binaries = [binary for job in jobs if (binary := cache.read(folder, _key(job)))]
+    if len(binaries) < len(jobs):
+        raise Error(f"Kernels vanished from {folder} while they were being built. Build them again.")
+    return binaries
+
+
+def compile_here(jobs: Sequence[Job], dump: Path, folder: Path) -> None:
+    """The child's side of `build`."""
+    for job in jobs:
+        cache.write(folder, _key(job), job.compile(dump))
+
+
+def _key(job: Job) -> str:
+    return cache.key(job, job.source)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _run_child(jobs: Sequence[Job], target: Target, folder: Path) -> None:
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(FOREIGN_SETTINGS)}
     with tempfile.TemporaryDirectory(prefix="fp4c-") as name:
         dump = Path(name).resolve()
         child = subprocess.run(
             [sys.executable, "-W", "ignore", "-c", CHILD],
-            input=pickle.dumps((kernels, dump, folder.resolve())),
+            input=pickle.dumps((jobs, dump, folder)),
             cwd=dump,
-            env=os.environ | library.offline_environment(target, dump),
+            env=inherited | library.offline_environment(target, dump),
             capture_output=True,
         )
     if child.returncode:
-        failed = next((kernel for kernel in kernels if not (folder / f"{kernel.name}.cubin").exists()), kernels[-1])
+        failed = next((job for job in jobs if cache.read(folder, _key(job)) is None), jobs[-1])
         output = "\n".join(child.stderr.decode(errors="replace").strip().splitlines()[-10:])
         raise Error(
-            f"Kernel {failed.name} did not compile for {target.arch} (exit status {child.returncode}). "
+            f"Kernel {failed.kernel.name} did not compile for {target.arch} (exit status {child.returncode}). "
             f"Check that the kernels extra is installed at its pinned versions. The compiler said:\n{output}"
         )
-
-
-def compile_here(kernels: Sequence[Kernel], dump: Path, folder: Path) -> None:
-    """The child's side of `build`."""
-    # No size is compiled in. K needs padding and M == N, so that the library validates an awkward launch.
-    rows = columns = 40
-    shapes = {"scalar": (), "channel": (columns,), "tile": (rows, columns)}
-    for kernel in kernels:
-        x = input_matrix(kernel, quantize(torch.ones(rows, 37), kernel.format))
-        weight = weight_matrix(kernel, quantize(torch.ones(columns, 37), kernel.format))
-        operands = [torch.ones(shapes[operand.kind]) for operand in kernel.operands]
-        library.compile_offline(kernel, launch_arguments(kernel, x, weight, operands))
-        for suffix in (".ptx", ".cubin"):
-            (file,) = dump.glob(f"*{suffix}")
-            content = file.read_bytes()
-            # The PTX is dumped as a C string.
-            (folder / (kernel.name + suffix)).write_bytes(content.rstrip(b"\0") if suffix == ".ptx" else content)
-            file.unlink()

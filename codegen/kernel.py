@@ -1,70 +1,86 @@
-"""What sets one kernel apart from another. M, N and K do not: they are arguments of the launch."""
+"""What sets one GEMM kernel apart from another. M, N and K do not: they are arguments of the launch."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import torch
 from torch import fx
 
-from fp4c.elementwise import MOST_TILES, expression
+from fp4c.elementwise import expression
 from fp4c.errors import Error
-from fp4c.graph import modules, type_of
-from fp4c.operators import Gemm, OperandKind
+from fp4c.formats import FORMATS
+from fp4c.fused import Gemm, OperandKind, Store
+from fp4c.graph import args_of, modules
+from fp4c.operators import InputQuantizer, narrow
 from fp4c.targets import Target
 
 
-class Encoding(NamedTuple):
-    """How the kernel library takes a format."""
-
-    name: str | None  # None where a row has one scale, which the epilogue applies
-    values: torch.dtype
-    scales: torch.dtype
-    row_bytes: int  # a row of values is padded to a multiple of this
-
-
-ENCODINGS = {
-    "nvfp4": Encoding("nvfp4", torch.float4_e2m1fn_x2, torch.float8_e4m3fn, 16),
-    "mxfp4": Encoding("mxfp4", torch.float4_e2m1fn_x2, torch.float8_e8m0fnu, 16),
-    "mxfp6": Encoding("mxfp6_e2m3_packed", torch.uint8, torch.float8_e8m0fnu, 96),
-    "mxfp6_e3m2": Encoding("mxfp6_e3m2_packed", torch.uint8, torch.float8_e8m0fnu, 96),
-    "mxfp8": Encoding("mxfp8_e4m3", torch.float8_e4m3fn, torch.float8_e8m0fnu, 16),
-    "fp8": Encoding(None, torch.float8_e4m3fn, torch.float32, 16),
-}
-
-
 class Operand(NamedTuple):
-    """A tensor that the epilogue reads. A "token" operand has one element for each row of the output."""
+    """A tensor that the epilogue reads, as float32. `fp4c.fused.OperandKind` gives each kind's shape."""
 
     name: str
-    kind: OperandKind | Literal["token"]
+    kind: OperandKind
     dtype: torch.dtype
+    period: int = 0  # the width of a table: column n of the accumulator reads its column n % period
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        """What the steps call it. A table has a value for each of the two lanes."""
+        return (f"{self.name}_0", f"{self.name}_1") if self.kind == "table" else (self.name,)
 
 
-ROW_SCALES = Operand("input_scale", "token", torch.float32), Operand("weight_scale", "channel", torch.float32)
+class Rounding(NamedTuple):
+    """A quantized store. How many channels it carries is an argument of the launch."""
+
+    format: str
+    peaks: tuple[float, ...]
+
+
+class Output(NamedTuple):
+    """One variable, as wide as a lane, or two, which become the even and the odd columns."""
+
+    name: str
+    variables: tuple[str, ...]
+    store: torch.dtype | Rounding | Literal["sum"]  # only a block-scaled kernel has other than dtypes
 
 
 @dataclass(frozen=True)
 class Kernel:
+    """With two lanes, `acc_0` is the accumulator's even columns and `acc_1` its odd ones, and W is N / 2."""
+
     target: Target
     format: str
+    input: torch.dtype | None  # of a 16-bit input; None where the input is in `format` too
+    lanes: int
     operands: tuple[Operand, ...]  # the graph's, in its order
-    steps: tuple[tuple[str, str], ...]  # the epilogue: (variable, expression)
-    result: str  # the variable that is stored
-    dtype: torch.dtype
+    steps: tuple[tuple[str, str], ...]  # the epilogue: (variable, expression). Row scales are already in `acc`.
+    outputs: tuple[Output, ...]
 
     @property
     def name(self) -> str:
-        return f"{self.format}_gemm_{hashlib.sha256(repr(self).encode()).hexdigest()[:12]}"
+        kind = "weights_gemm" if self.input else "gemm"
+        return f"{self.format}_{kind}_{hashlib.sha256(repr(self).encode()).hexdigest()[:12]}"
 
     @property
-    def encoding(self) -> Encoding:
-        return ENCODINGS[self.format]
+    def accumulators(self) -> tuple[str, ...]:
+        return ("acc",) if self.lanes == 1 else ("acc_0", "acc_1")
 
     @property
-    def parameters(self) -> tuple[Operand, ...]:
-        """Everything that the epilogue reads beside the accumulator."""
-        return self.operands if self.encoding.name else self.operands + ROW_SCALES
+    def variables(self) -> tuple[str, ...]:
+        """Everything that the steps start from."""
+        return (*self.accumulators, *(name for operand in self.operands for name in operand.variables))
+
+    @property
+    def main_output(self) -> Output | None:
+        """The first that is as wide as the product and is not quantized."""
+        plain = (each for each in self.outputs if isinstance(each.store, torch.dtype))
+        return next((each for each in plain if len(each.variables) == self.lanes), None)
+
+    @property
+    def is_block_scaled(self) -> bool:
+        """Whether tensor cores apply the scales. Such a kernel is in the CuTe DSL, and any other in Triton."""
+        return self.input is None and FORMATS[self.format].block is not None
 
 
 def find_kernels(graph: fx.GraphModule, target: Target) -> dict[fx.Node, tuple[Gemm, Kernel]]:
@@ -73,31 +89,34 @@ def find_kernels(graph: fx.GraphModule, target: Target) -> dict[fx.Node, tuple[G
 
 
 def _kernel(node: fx.Node, gemm: Gemm, target: Target) -> Kernel:
-    format = gemm.weight.format.name
-    if format not in ENCODINGS:
-        raise Error(
-            f"Layer {gemm.name!r} is in {format}, which has no GPU kernel. "
-            f"Keep the model on the CPU, or compile it in one of: {', '.join(ENCODINGS)}."
-        )
-    if gemm.kinds.count("tile") > MOST_TILES:
-        raise Error(f"The epilogue of layer {gemm.name!r} reads more than the {MOST_TILES} tiles that a kernel holds.")
-    operands = tuple(
-        Operand(f"{kind}_{index}", kind, _load_dtype(kind, argument))
-        for index, (kind, argument) in enumerate(zip(gemm.kinds, node.args[1:], strict=True))
-    )
+    x, *arguments = args_of(node)
+    operands = tuple(map(_operand, range(len(arguments)), gemm.kinds, arguments))
+    start = Kernel(target, gemm.weight.format.name, _narrowed(x), gemm.lanes, operands, (), ())
     # Variables are named by position, so layers that compute the same thing get the same text.
-    graph = gemm.epilogue.graph
-    names = dict(zip(graph.find_nodes(op="placeholder"), ["acc", *(each.name for each in operands)], strict=True))
-    steps = [] if ENCODINGS[format].name else [("acc", " * ".join(["acc", *(each.name for each in ROW_SCALES)]))]
+    graph, steps = gemm.epilogue.graph, []
+    names = dict(zip(graph.find_nodes(op="placeholder"), start.variables, strict=True))
     for index, step in enumerate(step for step in graph.nodes if step.op not in ("placeholder", "output")):
         if (text := expression(step, names.__getitem__)) is None:
             raise Error(f"The epilogue of layer {gemm.name!r} has no kernel text for {step.format_node()}.")
         names[step] = f"{step.target.overloadpacket.__name__}_{index}"
         steps.append((names[step], text))
-    return Kernel(target, format, operands, tuple(steps), names[graph.output_node().all_input_nodes[0]], gemm.dtype)
+    outputs = [
+        Output(f"out_{index}", tuple(names[value] for value in values), _store(store))
+        for index, (store, values) in enumerate(zip(gemm.stores, args_of(graph.output_node())[0], strict=True))
+    ]
+    return replace(start, steps=tuple(steps), outputs=tuple(outputs))
 
 
-def _load_dtype(kind: OperandKind, argument: fx.node.Argument) -> torch.dtype:
-    """Scalars are read as float32. So is an operand whose dtype the graph does not record, which loses nothing."""
-    recorded = type_of(argument)
-    return torch.float32 if kind == "scalar" or recorded is None else recorded.dtype
+def _narrowed(x: fx.Node) -> torch.dtype | None:
+    return narrow(torch.empty(0, dtype=args_of(x)[0].meta["type"].dtype)).dtype if x.target is narrow else None
+
+
+def _operand(index: int, kind: OperandKind, argument: fx.Node) -> Operand:
+    """Only large operands keep a 16-bit dtype, so that more layers share a kernel."""
+    recorded = argument.meta["type"]
+    dtype = recorded.dtype if kind in ("tile", "table") else torch.float32
+    return Operand(f"{kind}_{index}", kind, dtype, int(recorded.shape[-1]) if kind == "table" else 0)
+
+
+def _store(store: Store) -> torch.dtype | Rounding | Literal["sum"]:
+    return Rounding(store.format.name, store.peaks) if isinstance(store, InputQuantizer) else store

@@ -1,7 +1,6 @@
 """Every call into the kernel library, quack. Some use its private names, which is why its version is pinned."""
 
 import linecache
-from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,8 +16,8 @@ from fp4c.targets import Target
 
 def launch(kernel: Kernel, arguments: dict[str, Any]) -> None:
     """Run on the current stream of the arguments' GPU. The first call compiles, or reads quack's cache on disk."""
-    with torch.cuda.device(arguments["D"].device):
-        _load(kernel)(**arguments)
+    with torch.cuda.device(arguments["A"].device):
+        load(kernel)["gemm"](**arguments)
 
 
 def offline_environment(target: Target, dump: Path) -> dict[str, str]:
@@ -38,7 +37,7 @@ def compile_offline(kernel: Kernel, arguments: dict[str, Any]) -> None:
     operands = {name: tensor.as_subclass(_AsIfOnGpu) for name, tensor in arguments["epi_args"].items()}
     # The only question put to the driver. Its answer sizes the grid at launch and is not compiled in.
     with patch("quack.gemm_runtime.host.get_max_active_clusters", return_value=1):
-        _load(kernel)(**arguments | {"epi_args": operands}, _launch=False)
+        load(kernel)["gemm"](**arguments | {"epi_args": operands}, _launch=False)
 
 
 class _AsIfOnGpu(Tensor):
@@ -48,10 +47,11 @@ class _AsIfOnGpu(Tensor):
 
 
 @cache
-def _load(kernel: Kernel) -> Callable[..., object]:
+def load(kernel: Kernel) -> dict[str, Any]:
+    """The names of the kernel's module."""
     text, filename = source(kernel), f"<{kernel.name}>"
     # quack keys its cache on each function's source, which it finds through linecache.
     linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
     module: dict[str, Any] = {"__name__": kernel.name}
     exec(compile(text, filename, "exec"), module)
-    return module["gemm"]
+    return module

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import fx
 
+from fp4c.graph import arguments_by_name
+
 aten = torch.ops.aten
 
 Value = str | float  # a variable's name, or a constant
 LARGEST_POWER = 8
-MOST_TILES = 2  # operands of the output's shape in one epilogue: a third overflows the shared memory of sm_120
 
 
 def _scaled(value: Value, alpha: Value) -> str:
@@ -40,14 +41,14 @@ def _mul(a: Value, b: Value) -> str:
 
 
 def _div(a: Value, b: Value, rounding_mode: str | None = None) -> str | None:
-    return f"{a} / {b}" if rounding_mode is None else None
+    return f"divide({a}, {b})" if rounding_mode is None else None
 
 
 def _pow(a: str, power: Value) -> str | None:
     if isinstance(power, str) or abs(power) not in range(1, LARGEST_POWER + 1):
         return None
     product = " * ".join([a] * int(abs(power)))
-    return product if power > 0 else f"1.0 / ({product})"
+    return product if power > 0 else _div(1.0, product)
 
 
 def _clamp(a: str, low: Value | None, high: Value | None) -> str:
@@ -64,7 +65,7 @@ def _gelu(a: str, approximate: str) -> str | None:
 
 # A row takes the operator's arguments in the order of its schema, defaults filled in, and returns a float32 expression,
 # or None for arguments that it has no text for. Beside arithmetic, it may use the names that `fp4c.codegen.source`
-# gives every kernel: erf, tanh, sigmoid, maximum, minimum, inf and nan.
+# gives every kernel: divide, erf, tanh, sigmoid, rsqrt, maximum, minimum, inf and nan.
 OPERATORS: dict[Any, Callable[..., str | None]] = {
     aten.add.Tensor: _add,
     aten.add.Scalar: _add,
@@ -80,6 +81,8 @@ OPERATORS: dict[Any, Callable[..., str | None]] = {
     aten.div.Scalar_mode: _div,
     aten.neg.default: lambda a: f"-{a}",
     aten.reciprocal.default: lambda a: _div(1.0, a),
+    aten.rsqrt.default: lambda a: f"rsqrt({a})",
+    aten.lerp.Tensor: lambda a, b, weight: f"(1.0 - {weight}) * {a} + {weight} * {b}",  # exact at weights 0 and 1
     aten.pow.Tensor_Scalar: _pow,
     aten.square.default: lambda a: _pow(a, 2),
     aten.clamp.default: _clamp,
@@ -104,8 +107,7 @@ def expression(node: fx.Node, name_of: Callable[[fx.Node], str]) -> str | None:
     if node.op != "call_function" or operator not in OPERATORS:
         return None
     arguments: list[Value | None] = []
-    for index, parameter in enumerate(operator._schema.arguments):
-        given = node.args[index] if index < len(node.args) else node.kwargs.get(parameter.name, parameter.default_value)
+    for given in arguments_by_name(node).values():
         if isinstance(given, int | float):
             arguments.append(float(given))
         elif given is None or isinstance(given, str):

@@ -41,6 +41,12 @@ def callee(node: fx.Node) -> Any:
     return node.target
 
 
+def arguments_by_name(node: fx.Node) -> dict[str, Any]:
+    """The arguments of a call to an ATen operator, in the order of its schema, defaults filled in."""
+    defaults = {parameter.name: parameter.default_value for parameter in callee(node)._schema.arguments}
+    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+
+
 def held(graph: fx.GraphModule, node: fx.Node) -> Any:
     """The module that a node calls or the constant that it reads; None for any other node."""
     return getattr(graph, str(node.target)) if node.op in ("call_module", "get_attr") else None

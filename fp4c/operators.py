@@ -2,24 +2,20 @@
 
 canonical graph   y = Linear(x)
 Q/DQ graph        y = aten.linear(dequantize(InputQuantizer(x)), dequantize(QuantizedTensor)), then gain, bias and cast
-fused graph       y = Gemm(InputQuantizer(x), *operands)
+fused graph       see `fp4c.fused`
 
 Where only the weights are quantized, `narrow(x)` stands in for `InputQuantizer(x)`. A layer that is not quantized stays
 a `Linear` in all three.
 """
 
 from collections.abc import Sequence
-from typing import Any, Literal
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
 from fp4c.formats import Format
 from fp4c.matmul import linear, rough_linear
 from fp4c.quantizer import Blocks, QuantizedTensor, round_blocks
-
-# How an epilogue's operand lines up with the [M, N] accumulator: one number, one per column, or one per element.
-OperandKind = Literal["scalar", "channel", "tile"]
 
 
 class Linear(nn.Module):
@@ -132,37 +128,3 @@ def dequantize(quantized: Blocks | QuantizedTensor | Tensor) -> Tensor:
 def inverse_rms(x: Tensor, epsilon: float) -> Tensor:
     """The factor by which RMSNorm scales each row, as float32 [..., 1]."""
     return x.float().square().mean(-1, keepdim=True).add(epsilon).rsqrt()
-
-
-class Gemm(nn.Module):
-    """A block-scaled product accumulated in float32, an elementwise epilogue in float32, and one rounding to `dtype`.
-
-    The epilogue's placeholders are the accumulator, then one for each of `kinds`. Its operators are rows of
-    `fp4c.elementwise.OPERATORS`. The accumulator holds block scales but not tensor scales, which are an operand.
-    """
-
-    def __init__(
-        self,
-        name: str,
-        weight: QuantizedTensor,
-        epilogue: fx.GraphModule,
-        kinds: Sequence[OperandKind],
-        dtype: torch.dtype,
-    ) -> None:
-        super().__init__()
-        self.name, self.weight, self.epilogue, self.kinds, self.dtype = name, weight, epilogue, tuple(kinds), dtype
-        self._decoded: Tensor | None = None  # trades memory for speed where no tensor core decodes the weight
-
-    def forward(self, x: Blocks | Tensor, *operands: Tensor) -> Tensor:
-        if self._decoded is None:
-            self._decoded = self.weight.unpack().scaled
-        product = linear(x.scaled if isinstance(x, Blocks) else x.float(), self._decoded)
-        return self.epilogue(product, *(operand.float() for operand in operands)).to(self.dtype)
-
-    def _apply(self, *args: Any, **kwargs: Any) -> "Gemm":
-        self._decoded = None
-        return super()._apply(*args, **kwargs)
-
-    def __repr__(self) -> str:
-        steps = [node.name for node in self.epilogue.graph.nodes if node.op == "call_function"]
-        return f"Gemm({self.name!r}, {self.weight.extra_repr()}, epilogue: {' '.join(steps)})"

@@ -37,3 +37,8 @@ def swizzle_scales(scales: Tensor) -> Tensor:
     rows, blocks = scales.shape
     padded = pad(scales, (0, -blocks % 4, 0, -rows % 128))
     return padded.view(-1, 4, 32, padded.shape[1] // 4, 4).permute(0, 3, 2, 1, 4).contiguous()
+
+
+def unswizzle_scales(tiles: Tensor) -> Tensor:
+    """The inverse of `swizzle_scales`, padding included."""
+    return tiles.permute(0, 3, 2, 1, 4).reshape(len(tiles) * 128, -1)

@@ -1,114 +1,140 @@
-"""Turn each quantized product, and the elementwise operators that follow it, into one `Gemm`."""
+"""Turn each quantized product, with the elementwise operators, quantizer and sum of squares after it, into a `Gemm`."""
 
-import heapq
+from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
-from fp4c.elementwise import MOST_TILES, is_supported
-from fp4c.graph import CASTS, add_constant, args_of, attach, callee, duplicate, held, tidy, type_of
+from fp4c.fused import Gemm, OperandKind, Store, total, weave
+from fp4c.graph import CASTS, add_constant, args_of, attach, callee, duplicate, held, tidy
 from fp4c.log import Record
-from fp4c.operators import Gemm, OperandKind, dequantize, narrow
+from fp4c.operators import InputQuantizer, inverse_rms, narrow
 from fp4c.passes.program import Program
+from fp4c.passes.region import Region
+from fp4c.passes.rewriting import bring_before, call, factors, products, shape_of, unpack
 
 aten = torch.ops.aten
-
-FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-MOST_OPERATORS = 32  # in one epilogue, where every live value takes registers from the main loop
 
 
 def fuse(program: Program, log: Record) -> None:
     graph = duplicate(program.graph)
-    order = {node: index for index, node in enumerate(graph.graph.nodes)}
-    for product in graph.graph.find_nodes(op="call_function", target=aten.linear.default):
-        if args_of(product)[1].target is not dequantize:
-            continue
-        region, obstacle = _grow(product, order)
-        order[_replace(graph, region)] = order[region[-1]]
-        steps = [callee(node).overloadpacket.__name__ for node in region[1:] if node.target not in CASTS]
-        log.did(f"epilogue: {', '.join(['scale', *steps])}", product.meta["name"])
-        log.declined(f"epilogue ends: {obstacle}", product.meta["name"])
+    # Read first, since a quantizer that becomes a store leaves its tensor scale behind.
+    alphas = {product: _alpha(graph, product) for product in products(graph)}
+    for product, alpha in alphas.items():
+        (x, packed), name = factors(product), product.meta["name"]
+        has_blocks = x.target is not narrow and held(graph, packed).format.block is not None
+        region = Region(graph, product, has_blocks and program.options.target.has_block_scaling)
+        steps = [_describe(graph, node) for node in region.nodes[len(region.lanes) :] if node.target not in CASTS]
+        log.did(f"epilogue: {', '.join(['scale', *steps])}", name)
+        for refusal in dict.fromkeys(region.refusals):
+            log.declined(f"epilogue ends: {refusal}", name)
+        _replace(region, alpha)
     program.graph = tidy(graph)
 
 
-def _grow(product: fx.Node, order: dict[fx.Node, int]) -> tuple[list[fx.Node], str]:
-    """The longest run of the product's descendants in which only the last is read from outside, and what ended it."""
-    region, best, obstacle = [product], 1, "nothing reads the result"
-    waiting = sorted((order[user], user) for user in product.users)
-    while waiting:
-        _, node = heapq.heappop(waiting)
-        if node in region:
-            continue
-        if refusal := _refusal(node, region):
-            obstacle = refusal
-            break
-        region.append(node)
-        for user in node.users:
-            heapq.heappush(waiting, (order[user], user))
-        if all(user in region for inner in region[:-1] for user in inner.users):
-            best = len(region)
-    return region[:best], obstacle if best == len(region) else "the result has several readers"
+def _alpha(graph: fx.GraphModule, product: fx.Node) -> Tensor:
+    x, packed = factors(product)
+    return held(graph, packed).tensor_scale * (1 if x.target is narrow else held(graph, x).tensor_scale)
 
 
-def _refusal(node: fx.Node, region: list[fx.Node]) -> str | None:
-    if node.op != "call_function":
-        return "the result is an output" if node.op == "output" else "another layer reads the result"
-    is_cast = node.target in CASTS and args_of(node)[0] in region
-    if not (is_cast or is_supported(node)):
-        return f"{node.target} has no epilogue form"
-    result = node.meta["type"]
-    if result.dtype not in FLOATS or result.shape != region[0].meta["type"].shape:
-        return f"{node.target} changes the shape or leaves floating point"
-    kinds = [_kind(operand, region[0]) for operand in _operands([*region, node])]
-    if kinds.count("tile") > MOST_TILES:
-        return f"it already reads {MOST_TILES} whole tiles"
-    if None in kinds:
-        return f"an operand of {node.target} is not a scalar, a value per channel or a whole tile"
-    return f"it holds {MOST_OPERATORS} operators" if len(region) > MOST_OPERATORS else None
+def _describe(graph: fx.GraphModule, node: fx.Node) -> str:
+    if quantizer := held(graph, node):
+        return f"{quantizer.format.name} store"
+    return "sum of squares" if node.target is inverse_rms else callee(node).__name__.partition(".")[0]
 
 
-def _operands(region: list[fx.Node]) -> list[fx.Node]:
-    return list(dict.fromkeys(s for node in region[1:] for s in node.all_input_nodes if s not in region))
-
-
-def _kind(operand: fx.Node, product: fx.Node) -> OperandKind | None:
-    kind, shape = type_of(operand), product.meta["type"].shape
-    if kind is None or kind.dtype not in FLOATS:
-        return None
-    if all(size == 1 for size in kind.shape):
-        return "scalar"
-    if all(size == 1 for size in kind.shape[:-1]):
-        return "channel"
-    return "tile" if kind.shape == shape else None
-
-
-def _replace(graph: fx.GraphModule, region: list[fx.Node]) -> fx.Node:
-    product, last = region[0], region[-1]
-    blocks, packed = (args_of(argument)[0] for argument in args_of(product))
-    weight, name = held(graph, packed), product.meta["name"]
-    operands = _operands(region)
-
-    epilogue = fx.Graph()
-    accumulator, alpha = epilogue.placeholder("acc"), epilogue.placeholder("alpha")
-    inside = {operand: epilogue.placeholder(f"operand{index}") for index, operand in enumerate(operands)}
-    inside[product] = epilogue.call_function(aten.mul.Tensor, (accumulator, alpha))
-    for node in region[1:]:
-        if node.target in CASTS:  # the epilogue stays in float32 until its store
-            inside[node] = inside[args_of(node)[0]]
-        else:
-            inside[node] = epilogue.call_function(
-                callee(node), *fx.map_arg((args_of(node), node.kwargs), inside.__getitem__)
-            )
-    epilogue.output(inside[last])
-
-    kinds: list[OperandKind] = ["scalar", *filter(None, (_kind(operand, product) for operand in operands))]
-    gemm = Gemm(name, weight, fx.GraphModule(nn.Module(), epilogue), kinds, last.meta["type"].dtype)
-    with graph.graph.inserting_before(last):
-        input_scale = 1 if blocks.target is narrow else held(graph, blocks).tensor_scale
-        scale = add_constant(graph, f"{name}.alpha", input_scale * weight.tensor_scale)
-        call = graph.graph.call_module(attach(graph, f"{name}.gemm", gemm), (blocks, scale, *operands))
-    call.meta["type"] = last.meta["type"]
-    last.replace_all_uses_with(call)
-    for node in reversed(region):
+def _replace(region: Region, alpha: Tensor) -> None:
+    graph, product = region.graph, region.product
+    (x, packed), name, results = factors(product), product.meta["name"], region.results()
+    with graph.graph.inserting_before(product):
+        epilogue = _Epilogue(region, alpha)
+        stores, values = zip(*map(epilogue.store, results), strict=True)
+        epilogue.graph.output(values)
+        module = fx.GraphModule(nn.Module(), epilogue.graph)
+        gemm = Gemm(name, held(graph, packed), module, epilogue.kinds, stores, len(region.lanes))
+    bring_before(product, epilogue.operands)
+    with graph.graph.inserting_before(product):
+        fused = graph.graph.call_module(attach(graph, f"{name}.gemm", gemm), (x, *epilogue.operands))
+    for node in results:
+        if node.target is inverse_rms:
+            _finish(graph, node)
+    unpack(fused, results)
+    for node in reversed(list(dict.fromkeys([product, *region.nodes]))):
         graph.graph.erase_node(node)
-    return call
+
+
+def _finish(graph: fx.GraphModule, inverse: fx.Node) -> None:
+    """Let the node stand for a sum of squares in parts, and add the rest of `inverse_rms` after it."""
+    (x, epsilon), readers = args_of(inverse), list(inverse.users)
+    with graph.graph.inserting_before(inverse.next):
+        value = call(graph, total, inverse, like=inverse)
+        for operator, term in ((aten.div.Tensor, int(shape_of(x)[-1])), (aten.add.Tensor, epsilon)):
+            value = call(graph, operator, value, term, like=inverse)
+        value = call(graph, aten.rsqrt.default, value, like=inverse)
+    for reader in readers:
+        reader.replace_input_with(inverse, value)
+
+
+class _Epilogue:
+    """Copies a region into a graph of its own, and collects the operands that it loads."""
+
+    def __init__(self, region: Region, alpha: Tensor) -> None:
+        self.region, self.graph = region, fx.Graph()
+        self.operands: list[fx.Node] = []
+        self.kinds: list[OperandKind] = []
+        self._loaded: dict[fx.Node, list[fx.Node]] = {}
+        self._values: dict[fx.Node, fx.Node] = {}
+        self._placeholders = [self.graph.placeholder(f"acc{index}") for index in range(len(region.lanes))]
+        scale = self._constant("alpha", alpha)
+        for lane, accumulator in zip(region.lanes, self._placeholders, strict=False):
+            self._values[lane] = self.graph.call_function(aten.mul.Tensor, (accumulator, scale))
+
+    def store(self, result: fx.Node) -> tuple[Store, tuple[fx.Node, ...]]:
+        if quantizer := held(self.region.graph, result):
+            return self._quantized(quantizer, self._value(args_of(result)[0]))
+        if result.target is inverse_rms:
+            return "sum", (self.graph.call_function(aten.square.default, (self._value(args_of(result)[0]),)),)
+        source = result
+        while source.target in CASTS:
+            source = args_of(source)[0]
+        lanes = args_of(source) if source.target is weave else [source]
+        return result.meta["type"].dtype, tuple(map(self._value, lanes))
+
+    def _quantized(self, quantizer: InputQuantizer, value: fx.Node) -> tuple[Store, tuple[fx.Node, ...]]:
+        for operator, hint, term in (
+            (aten.sub.Tensor, "mean", quantizer.mean),
+            (aten.mul.Tensor, "balance", quantizer.balance),
+            (aten.mul.Tensor, "unit", 1 / quantizer.tensor_scale),
+        ):
+            if term is not None:
+                value = self.graph.call_function(operator, (value, self._constant(hint, term)))
+        one = torch.ones((), device="cpu")
+        return InputQuantizer(quantizer.format, quantizer.peaks, one, carried=quantizer.carried), (value,)
+
+    def _value(self, node: fx.Node) -> fx.Node:
+        if node not in self._values:
+            if node not in self.region.nodes and not self.region.is_recomputed(node):
+                self._values[node] = self._load(node)
+            elif node.target in CASTS:  # the epilogue stays in float32 until its stores
+                self._values[node] = self._value(args_of(node)[0])
+            else:
+                arguments: Any = fx.map_arg((node.args, node.kwargs), self._value)
+                self._values[node] = self.graph.call_function(callee(node), *arguments)
+        return self._values[node]
+
+    def _constant(self, hint: str, value: Tensor) -> fx.Node:
+        return self._load(add_constant(self.region.graph, f"{self.region.product.meta['name']}.{hint}", value))
+
+    def _load(self, node: fx.Node) -> fx.Node:
+        kind: Any = self.region.kind(node)
+        operand = args_of(node)[0] if kind in ("sum", "table") else node
+        if operand not in self._loaded:
+            self.operands.append(operand)
+            self.kinds.append(kind)
+            self._loaded[operand] = [self._placeholder() for _ in range(2 if kind == "table" else 1)]
+        return self._loaded[operand][args_of(node)[1] if kind == "table" else 0]
+
+    def _placeholder(self) -> fx.Node:
+        with self.graph.inserting_after(self._placeholders[-1]):
+            self._placeholders.append(self.graph.placeholder(f"operand{len(self._placeholders)}"))
+        return self._placeholders[-1]

@@ -1,13 +1,15 @@
 """Runs passes: times each, records the graph around it, and verifies what it left."""
 
+import operator
 from collections.abc import Callable, Iterable
 
 from torch import fx
 
 from fp4c.elementwise import is_supported
+from fp4c.fused import Gemm, NormQuantizer, quantizer_of
 from fp4c.graph import args_of, describe, held, type_of
 from fp4c.log import Record
-from fp4c.operators import Gemm, InputQuantizer, Linear, dequantize, narrow
+from fp4c.operators import Linear, dequantize, narrow
 from fp4c.passes.program import Program
 from fp4c.quantizer import QuantizedTensor
 
@@ -44,22 +46,33 @@ def verify(graph: fx.GraphModule) -> None:
 
     for node in graph.graph.nodes:
         module = held(graph, node)
-        if isinstance(module, InputQuantizer | QuantizedTensor) or node.target is narrow:
+        if _is_rounded(graph, node):
             legal = all(user.target is dequantize or isinstance(held(graph, user), Gemm) for user in node.users)
         elif node.target is dequantize:
-            (rounded,) = args_of(node)
-            legal = rounded.target is narrow or isinstance(held(graph, rounded), InputQuantizer | QuantizedTensor)
+            legal = _is_rounded(graph, args_of(node)[0])
         elif isinstance(module, Linear):
             sizes = (node.meta["type"].shape[-1], args_of(node)[0].meta["type"].shape[-1])
             legal = all(size == n or not size.is_Integer for size, n in zip(sizes, module.weight.shape, strict=True))
-        elif isinstance(module, Gemm):
-            source, steps = held(graph, args_of(node)[0]), list(module.epilogue.graph.nodes)[len(args_of(node)) : -1]
-            legal = (
-                (args_of(node)[0].target is narrow or getattr(source, "format", None) == module.weight.format)
-                and len(args_of(node)) == 1 + len(module.kinds)
-                and all(map(is_supported, steps))
-            )
+        elif isinstance(module, Gemm | NormQuantizer):
+            legal = all(user.target is operator.getitem for user in node.users)
+            legal &= not isinstance(module, Gemm) or _is_legal_gemm(graph, node, module)
         else:
             legal = node.op != "call_module"
         if not legal:
             raise RuntimeError(f"node {node.name} is misused")
+
+
+def _is_rounded(graph: fx.GraphModule, node: fx.Node) -> bool:
+    return node.target is narrow or isinstance(held(graph, node), QuantizedTensor) or bool(quantizer_of(graph, node))
+
+
+def _is_legal_gemm(graph: fx.GraphModule, node: fx.Node, gemm: Gemm) -> bool:
+    (x, *operands), epilogue = args_of(node), gemm.epilogue.graph
+    quantizer, loads = quantizer_of(graph, x), gemm.lanes + len(gemm.kinds) + gemm.kinds.count("table")
+    return (
+        (quantizer.format == gemm.weight.format if quantizer else x.target is narrow)
+        and len(operands) == len(gemm.kinds)
+        and len(epilogue.find_nodes(op="placeholder")) == loads
+        and all(map(is_supported, list(epilogue.nodes)[loads:-1]))
+        and len(args_of(epilogue.output_node())[0]) == len(gemm.stores)
+    )

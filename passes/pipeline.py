@@ -7,8 +7,10 @@ from fp4c.passes.canonicalize import canonicalize
 from fp4c.passes.distil import distil
 from fp4c.passes.fold import fold, refold
 from fp4c.passes.fuse import fuse
+from fp4c.passes.fuse_norms import fuse_norms
 from fp4c.passes.group import group
 from fp4c.passes.insert_qdq import insert_qdq
+from fp4c.passes.merge import merge
 from fp4c.passes.observe import observe
 from fp4c.passes.price import price
 from fp4c.passes.program import Program
@@ -18,7 +20,8 @@ from fp4c.passes.split_norms import split_norms
 from fp4c.passes.validate import check, validate
 
 ANALYSIS = [canonicalize, group, price, observe, fold, reorder, sensitivity]
-LOWERING = [insert_qdq, split_norms, fuse]
+FUSION = [merge, fuse, fuse_norms]
+LOWERING = [insert_qdq, split_norms, *FUSION]
 # Carries a finished program's layers over to a graph captured for another kind of call.
 REUSE = [canonicalize, refold, reorder_again, *LOWERING]
 

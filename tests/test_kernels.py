@@ -1,33 +1,38 @@
 """Without a GPU, kernels are only compiled. A launch is imitated in plain torch, from its arguments and its text."""
 
-import ast
 import json
 import math
+import multiprocessing
 import os
 import random
 import re
 import subprocess
 import sys
-from importlib.util import find_spec
+import time
+from operator import getitem
 from pathlib import Path
 
+import imitation
+import launches
+import models
 import pytest
 import torch
-import transformers
-from torch import fx
+from torch import fx, nn
+from unfitted import unfitted
 
-import fp4c
-from fp4c.codegen import emit, emit_kernels, launching, library, runtime
-from fp4c.codegen.build import build
-from fp4c.codegen.kernel import ENCODINGS, find_kernels
+from fp4c.codegen import build, cache, device, emit, emit_kernels, launching, library, runtime
+from fp4c.codegen.arguments import ENCODINGS
+from fp4c.codegen.binary import Binary
+from fp4c.codegen.jobs import CuteJob
+from fp4c.codegen.kernel import find_kernels
 from fp4c.codegen.source import source
 from fp4c.elementwise import OPERATORS, is_supported
 from fp4c.errors import Error
 from fp4c.formats import FORMATS
-from fp4c.graph import TensorType
-from fp4c.operators import Gemm, InputQuantizer
-from fp4c.packing import regroup_bits
-from fp4c.quantizer import quantize
+from fp4c.fused import Gemm
+from fp4c.graph import TensorType, retarget
+from fp4c.operators import InputQuantizer
+from fp4c.quantizer import quantize, round_blocks
 from fp4c.targets import TARGETS
 
 aten = torch.ops.aten
@@ -47,6 +52,8 @@ CALLS = [
     (aten.clamp.default, (X, -math.inf, 0.5), {}),
     (aten.clamp.default, (X,), {"max": math.inf, "min": -1}),
     (aten.clamp.default, (X, 1, -1), {}),
+    (aten.lerp.Tensor, (X, Y, Y), {}),
+    (aten.rsqrt.default, (X,), {}),
     (aten.clamp.Tensor, (X, None, Y), {}),
     (aten.clamp_min.default, (X, -0.5), {}),
     (aten.clamp_max.default, (X, 0.5), {}),
@@ -70,13 +77,13 @@ def epilogue_of(calls, pick=None):
         count += Y in arguments
         last = graph.call_function(operator, tuple({X: last, Y: other}.get(a, a) for a in arguments), keywords)
         values.append(last)
-    graph.output(last)
+    graph.output(((last,),))
     return fx.GraphModule({}, graph)
 
 
 def layer(format="nvfp4", calls=TYPICAL, n=20, k=37, dtype=torch.float32, name="layer", pick=None):
     weight = quantize(torch.randn(n, k, generator=torch.Generator().manual_seed(0)), format)
-    return Gemm(name, weight, epilogue_of(calls, pick), KINDS, dtype)
+    return Gemm(name, weight, epilogue_of(calls, pick), KINDS, [dtype])
 
 
 def graph_of(*gemms):
@@ -84,14 +91,15 @@ def graph_of(*gemms):
     graph, modules, outputs = fx.Graph(), {}, []
     x, *operands = (graph.placeholder(name) for name in ("x", *KINDS))
     for operand in operands:
-        operand.meta["type"] = TensorType((), gemms[0].dtype)
+        operand.meta["type"] = TensorType((), gemms[0].stores[0])
     for index, gemm in enumerate(gemms):
         format = gemm.weight.format
         modules[f"quantizer{index}"] = InputQuantizer(
             format, format.input_peaks, format.tensor_scale(torch.tensor(5.0))
         )
         modules[f"gemm{index}"] = gemm
-        outputs.append(graph.call_module(f"gemm{index}", (graph.call_module(f"quantizer{index}", (x,)), *operands)))
+        results = graph.call_module(f"gemm{index}", (graph.call_module(f"quantizer{index}", (x,)), *operands))
+        outputs.append(graph.call_function(getitem, (results, 0)))
     graph.output(tuple(outputs))
     return fx.GraphModule(modules, graph)
 
@@ -102,7 +110,7 @@ def inputs_for(gemm, *rows):
     n, k = gemm.weight.shape
     format = gemm.weight.format
     scale = gemm.weight.tensor_scale * format.tensor_scale(torch.tensor(5.0))
-    channel, tile = torch.randn(1, n + 1, dtype=gemm.dtype), torch.randn(n, *rows, dtype=gemm.dtype)
+    channel, tile = torch.randn(1, n + 1, dtype=gemm.stores[0]), torch.randn(n, *rows, dtype=gemm.stores[0])
     return torch.randn(*rows, k), scale, channel[:, 1:], tile.movedim(0, -1)
 
 
@@ -111,64 +119,58 @@ def kernel_of(gemm):
     return kernel
 
 
-def epilogue_in(text):
-    """The `epilogue` of a kernel's source, with torch's functions for the DSL's."""
-    names = {"erf": torch.erf, "tanh": torch.tanh, "sigmoid": torch.sigmoid, "inf": math.inf, "nan": math.nan}
-    names |= {"maximum": torch.clamp_min, "minimum": torch.clamp_max}
-    (function,) = (node for node in ast.parse(text).body if getattr(node, "name", None) == "epilogue")
-    exec(ast.unparse(function), names)
-    return names["epilogue"]
+def kernels_of(graph, target=B200):
+    return list(dict.fromkeys(kernel for _, kernel in find_kernels(graph, target).values()))
 
 
-def decode(format, values, scales):
-    elements = format.element.decode(regroup_bits(values.view(torch.uint8), 8, format.element.bits))
-    if scales is None:
-        return elements
-    row, block = torch.arange(len(elements))[:, None], torch.arange(elements.shape[1]) // format.block
-    assert scales.shape == (-(-len(elements) // 128), block[-1] // 4 + 1, 32, 4, 4)
-    # Where the tensor cores look for each element's scale.
-    offset = (row // 128 * scales.shape[1] + block // 4) * 512 + row % 32 * 16 + row % 128 // 32 * 4 + block % 4
-    return elements * scales.float().flatten()[offset]
+class Crowded(nn.Module):
+    """Fills one epilogue to its limits: two tiles in, two out, a sum of squares and a quantized store."""
+
+    def __init__(self):
+        super().__init__()
+        self.norms = nn.ModuleList(nn.RMSNorm(96, 1e-5) for _ in range(2))
+        self.first, self.gate, self.up = (nn.Linear(96, n) for n in (96, 36, 36))
+
+    def forward(self, x):
+        h = x + self.first(self.norms[0](x)) * x.cos()
+        y = self.norms[1](h)
+        return self.gate(y).sigmoid() * self.up(y), h, h.erf()
 
 
-def imitate_launch(kernel, arguments):
-    a, b, out, operands = (arguments[name] for name in ("A", "B", "D", "epi_args"))
-    for tensor in (a, b, out, *operands.values()):
-        assert tensor.data_ptr() % 32 == 0 and tensor.stride(-1) == 1
-        assert all(stride * tensor.itemsize % 16 == 0 for stride in tensor.stride()[:-1])
-    shapes = {"scalar": (1,), "token": out.shape[:1], "channel": out.shape[1:], "tile": out.shape}
-    widened = {}
-    for name, kind, dtype in kernel.parameters:
-        assert (operands[name].shape, operands[name].dtype) == (shapes[kind], dtype)
-        widened[name] = operands[name].float()[:, None] if kind == "token" else operands[name].float()
-    format = FORMATS[kernel.format]
-    acc = decode(format, a, arguments.get("SFA")) @ decode(format, b, arguments.get("SFB")).T
-    out.copy_(epilogue_in(source(kernel))(acc, **widened))
+def fused_model(name, dtype=torch.float32, precision="nvfp4", target="b200"):
+    torch.manual_seed(0)
+    model, x = (Crowded(), torch.randn(2, 5, 96)) if name == "crowded" else (models.llama(2), models.text(1, 2, 5)[0])
+    x = x.to(dtype) if name == "crowded" else x["input_ids"]
+    return unfitted(model.to(dtype), x, target, lambda name: None if "head" in name else precision).graph, x
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
 
 
 @pytest.fixture
 def imitation_gpu(monkeypatch):
     monkeypatch.setattr(runtime, "target_of", lambda device: B200)
-    monkeypatch.setattr(library, "launch", imitate_launch)
+    monkeypatch.setattr(library, "launch", imitation.launch)
 
 
 @pytest.fixture
 def builds(monkeypatch):
     """Records the kernels instead of compiling them."""
     recorded = []
-    monkeypatch.setattr(emit, "build", lambda kernels, *_: recorded.extend(kernels))
+
+    def record(jobs, target):
+        recorded.extend(dict.fromkeys(job.kernel for job in jobs))
+        return [Binary(b"", b"", {})] * len(jobs)
+
+    monkeypatch.setattr(emit, "build", record)
     return recorded
 
 
-def cuobjdump(option, cubin):
-    tools = Path(find_spec("triton").origin).parent / "backends/nvidia/bin"
-    command = [tools / "cuobjdump", option, cubin]
-    return subprocess.check_output(command, text=True, env=os.environ | {"NVDISASM_PATH": str(tools)})
-
-
 def assert_text_matches_graph(gemm, operands):
-    expected = gemm.epilogue(*operands)
-    got = epilogue_in(source(kernel_of(gemm)))(*operands)
+    ((expected,),) = gemm.epilogue(*operands)
+    (got,) = imitation.load(kernel_of(gemm))["epilogue"](*operands)
     torch.testing.assert_close(got, expected, rtol=1e-9, atol=1e-9, equal_nan=True)
 
 
@@ -207,60 +209,94 @@ def test_calls_with_no_text_are_refused():
         kernel_of(layer(calls=[(aten.cos.default, (X,), {})]))
 
 
-def test_every_format_compiles_for_b200(tmp_path):
-    instructions = {
-        "nvfp4": "kind::mxf4nvf4.block_scale",
-        "mxfp4": r"kind::mxf4\S*block_scale",
-        "mxfp6": "kind::mxf8f6f4.block_scale",
-        "mxfp6_e3m2": "kind::mxf8f6f4.block_scale",
-        "mxfp8": "kind::mxf8f6f4.block_scale",
-        "fp8": "kind::f8f6f4",
-    }
-    clamp, divide = (aten.clamp.default, (X, -math.inf, 6), {}), (aten.reciprocal.default, (X,), {})
-    extra = {"nvfp4": [clamp], "mxfp8": [divide, (aten.neg.default, (X,), {})]}
-    gemms = [layer(format, [SCALE, ADD, ADD, *extra.get(format, [])], dtype=torch.bfloat16) for format in ENCODINGS]
-    before = Path.cwd(), dict(os.environ)
-    manifest = json.loads(emit_kernels(graph_of(*gemms), B200, tmp_path).read_text())
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp8"])
+def test_the_store_rounds_a_block_as_the_quantizer_does(format):
+    torch.manual_seed(0)
+    format = FORMATS[format]
+    values = torch.randn(4000, format.block) * torch.logspace(-6, 4, 4000)[:, None]  # past both ends of the scales
+    values[0] = 0
+    expected = round_blocks(values, format, torch.ones(()), format.input_peaks)
+    with imitation.primitives():
+        elements, scales = device.round_block(values, format, format.input_peaks)
+    assert torch.equal(elements * scales, expected.scaled)
+
+
+def compile_once(kernels, use="prefill"):
+    binaries = build.build([CuteJob(kernel, use) for kernel in kernels], kernels[0].target)
+    assert all(f".target {kernels[0].target.arch}".encode() in binary.ptx for binary in binaries)
+    return binaries
+
+
+def test_every_format_and_operator_compiles_for_b200():
+    calls = {"nvfp4": CALLS[-18:], "mxfp8": CALLS[:-18]}
+    gemms = [layer(format, [SCALE, ADD, ADD, *calls.get(format, [])], dtype=torch.bfloat16) for format in ENCODINGS]
+    binaries = dict(zip(ENCODINGS, compile_once(kernels_of(graph_of(*gemms)), "decode"), strict=True))
+    for format, kind in {"nvfp4": "mxf4nvf4", "mxfp4": "mxf4", "mxfp6": "mxf8f6f4", "mxfp8": "mxf8f6f4"}.items():
+        assert re.search(rf"tcgen05\.mma\S*kind::{kind}\S*block_scale", binaries[format].ptx.decode())
+
+
+@pytest.mark.parametrize("target, precision", [("b300", "mxfp8"), ("dgx-spark", "nvfp4")])
+def test_the_fullest_epilogues_compile(target, precision):
+    kernels = kernels_of(
+        fused_model("crowded", torch.float32 if target == "b300" else torch.float16, precision)[0], TARGETS[target]
+    )
+    assert [len(kernel.outputs) for kernel in kernels] == [4, 1]
+    producer, _ = compile_once(kernels)
+    conversions = {"nvfp4": (b"rn.satfinite.e2m1x2", b"rn.satfinite.e4m3x2"), "mxfp8": (b"rp.ue8m0x2",)}
+    assert all(b"cvt." + conversion in producer.ptx for conversion in conversions[precision])
+
+
+@pytest.mark.parametrize("target, instruction", [("b200", "UTCOMMA"), ("rtx5090", "OMMA.SF")])
+def test_a_llama_layer_is_native_and_spills_nothing(target, instruction):
+    kernels = kernels_of(launches.llama_3_8b(2, target).graph, TARGETS[target])[-4:-1]
+    assert [(kernel.lanes, len(kernel.outputs)) for kernel in kernels] == [(1, 3), (2, 1), (2, 1)]
+    for binary in compile_once(kernels):
+        assert (binary.facts["instructions"], binary.facts["spilled_bytes"]) == ([instruction], 0)
+
+
+def test_emitted_files_come_from_the_cache_the_second_time(tmp_path, monkeypatch):
+    graph, before = graph_of(layer(dtype=torch.float16)), (Path.cwd(), dict(os.environ))
+    manifest = json.loads(emit_kernels(graph, B200, tmp_path / "cold").read_text())
     assert before == (Path.cwd(), dict(os.environ))
     assert (manifest["arch"], manifest["status"]) == ("sm_100a", "compiled, not launched")
-    assert len(list(tmp_path.iterdir())) == 3 * len(ENCODINGS) + 1
-    for kernel in manifest["kernels"].values():
-        instruction = instructions[kernel["format"]]
-        assert re.search(rf"tcgen05\.mma\S*{instruction}", (tmp_path / kernel["ptx"]).read_text())
-        if kernel["format"] == "nvfp4":
-            assert "UTCOMMA" in cuobjdump("-sass", tmp_path / kernel["cubin"])
-            assert "STACK:0 " in cuobjdump("-res-usage", tmp_path / kernel["cubin"])
+    ((prefill, decode),) = (kernel["builds"].values() for kernel in manifest["kernels"].values())
+    assert (prefill["tiling"]["split_k"], decode["tiling"]["split_k"], decode["instructions"]) == (1, 2, ["UTCOMMA"])
+    monkeypatch.setattr(build, "CHILD", "raise SystemExit('compiled again')")
+    emit_kernels(graph, B200, tmp_path / "warm")
+    cold, warm = ({f.name: f.read_bytes() for f in (tmp_path / name).iterdir()} for name in ("cold", "warm"))
+    assert cold == warm and len(cold) == 6 and cold[decode["cubin"]].startswith(b"\x7fELF")
+    for other, target in ((graph, TARGETS["b300"]), (graph_of(layer(dtype=torch.bfloat16)), B200)):
+        with pytest.raises(Error, match="compiled again"):
+            emit_kernels(other, target, tmp_path / "other")
+    monkeypatch.setattr(cache, "_toolchain", lambda: ["another version"])
+    with pytest.raises(Error, match="compiled again"):
+        emit_kernels(graph, B200, tmp_path / "other")
 
 
-@pytest.mark.parametrize("target, instruction", [("b300", "UTCOMMA"), ("rtx5090", "OMMA.SF"), ("dgx-spark", "OMMA.SF")])
-def test_each_architecture_gets_its_fp4_instruction(tmp_path, target, instruction):
-    emit_kernels(graph_of(layer(calls=[SCALE, ADD, ADD], dtype=torch.float16)), TARGETS[target], tmp_path)
-    (ptx,), (cubin,) = tmp_path.glob("*.ptx"), tmp_path.glob("*.cubin")
-    assert f".target {TARGETS[target].arch}" in ptx.read_text() and "mxf4nvf4" in ptx.read_text()
-    assert instruction in cuobjdump("-sass", cubin)
+def test_the_cache_survives_racing_writers_kills_and_damage(tmp_path):
+    def write_for_ever(byte):
+        while True:
+            cache.write(tmp_path, "key", Binary(byte * 300_000, byte * 300_000, {}))
 
-
-def test_language_models_compile(tmp_path, builds):
-    sizes = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
-    models = [
-        (transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, intermediate_size=44)), 14, "sigmoid("),
-        (transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)), 8, "tanh("),
-        (
-            transformers.BertModel(transformers.BertConfig(**sizes, intermediate_size=44), add_pooling_layer=False),
-            12,
-            "erf(",
-        ),
-    ]
-    data = list(torch.randint(64, (4, 2, 8), generator=torch.Generator().manual_seed(0)))
-    for model, layers, activation in models:
-        folder = tmp_path / model.config.model_type
-        fp4c.compile(model.eval(), data, tolerance=None, effort="fast", target="b200").emit_kernels(folder)
-        manifest = json.loads((folder / "manifest.json").read_text())
-        assert len(manifest["nodes"]) == layers and len(manifest["kernels"]) == 3
-        assert any(activation in file.read_text() for file in folder.glob("*.py"))
-    kernels = list(dict.fromkeys(builds))
-    build(kernels, B200, tmp_path)  # once for all three, since they share kernels
-    assert all("kind::mxf4nvf4.block_scale" in (tmp_path / f"{kernel.name}.ptx").read_text() for kernel in kernels)
+    writers = [multiprocessing.get_context("fork").Process(target=write_for_ever, args=[b]) for b in (b"a", b"b")]
+    cache.write(tmp_path, "key", Binary(b"", b"", {}))
+    seen, deadline = set(), time.monotonic() + 30
+    try:
+        for writer in writers:
+            writer.start()
+        while len(seen - {b""}) < 2 and time.monotonic() < deadline:
+            entry = cache.read(tmp_path, "key")
+            assert entry.ptx == entry.cubin
+            seen.add(entry.ptx[:1])
+    finally:
+        for writer in writers:
+            writer.kill()
+            writer.join()
+    assert seen >= {b"a", b"b"} and len(cache.read(tmp_path, "key").cubin) == 300_000
+    whole = (tmp_path / "key.zip").read_bytes()
+    for damaged in (whole[:1000], whole[:1000] + b"?" + whole[1001:], b""):
+        (tmp_path / "key.zip").write_bytes(damaged)
+        assert cache.read(tmp_path, "key") is None
 
 
 def test_layers_that_compute_the_same_thing_share_a_kernel(tmp_path, builds):
@@ -279,7 +315,9 @@ def test_layer_names_reach_only_the_manifest(tmp_path, builds):
     names = ["plain", '"""\nraise SystemExit\n"""', "../../outside", "{kernel}\0\ud800" + "é" * 300]
     manifest = emit_kernels(graph_of(*(layer(name=name) for name in names)), B200, tmp_path / "a" / "b")
     assert [node["layer"] for node in json.loads(manifest.read_text())["nodes"]] == names
-    assert {file.name for file in tmp_path.rglob("*") if file.is_file()} == {"manifest.json", f"{builds[0].name}.py"}
+    assert {file.name for file in tmp_path.rglob("*") if file.is_file()} == {"manifest.json"} | {
+        builds[0].name + end for end in (".py", ".prefill.ptx", ".prefill.cubin", ".decode.ptx", ".decode.cubin")
+    }
     assert (manifest.parent / f"{builds[0].name}.py").read_text() == source(kernel_of(layer()))
 
 
@@ -291,18 +329,6 @@ def test_a_failed_build_names_its_kernel_and_writes_nothing(tmp_path, monkeypatc
     assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]
 
 
-def test_a_format_with_no_kernel_is_refused(tmp_path):
-    with pytest.raises(Error, match="'layer' is in int8, which has no GPU kernel"):
-        emit_kernels(graph_of(layer("int8")), B200, tmp_path)
-
-
-def test_an_epilogue_with_too_many_tiles_is_refused():
-    gemm = layer()
-    gemm.kinds = ("tile",) * 3
-    with pytest.raises(Error, match="more than the 2 tiles"):
-        kernel_of(gemm)
-
-
 def test_without_the_extra_codegen_imports_and_says_what_to_install(tmp_path):
     script = (
         "import sys; sys.modules.update(quack=None, cutlass=None); import fp4c.codegen as c; c.emit_kernels(0, 0, 0)"
@@ -311,7 +337,7 @@ def test_without_the_extra_codegen_imports_and_says_what_to_install(tmp_path):
     assert "Building kernels needs quack" in run.stderr
 
 
-@pytest.mark.parametrize("format", ENCODINGS)
+@pytest.mark.parametrize("format", list(ENCODINGS))
 @pytest.mark.parametrize(
     "rows, n, k, dtype",
     [
@@ -331,21 +357,51 @@ def test_launch_arguments_hold_the_same_product(imitation_gpu, format, rows, n, 
     assert got.is_contiguous()
 
 
+@pytest.mark.parametrize(
+    "name, dtype, precision",
+    [
+        ("llama", torch.float32, "nvfp4"),
+        ("llama", torch.bfloat16, "mxfp8"),
+        ("crowded", torch.float32, "mxfp8"),
+        ("crowded", torch.float16, "nvfp4"),
+    ],
+)
+def test_a_model_runs_from_its_kernels_text(imitation_gpu, name, dtype, precision):
+    graph, x = fused_model(name, dtype, precision)
+    launched = launching(graph, CPU)
+    assert not any(isinstance(module, Gemm) for module in launched.modules())
+    for got, expected in zip(launched(x), graph(x), strict=True):
+        assert models.relative_error(expected, got) < (1e-9 if dtype == torch.float32 else 1e-5)
+
+
+def test_a_wrong_quantized_store_is_caught(imitation_gpu, monkeypatch):
+    def faulty(kernel, arguments):
+        imitation.launch(kernel, arguments)
+        for name, scales in arguments["epi_args"].items():
+            if name.endswith("_scales"):
+                scales.view(torch.uint8)[:, 0] += 8
+
+    monkeypatch.setattr(library, "launch", faulty)
+    graph, x = fused_model("crowded")
+    with pytest.raises(Error, match=r"differs from the reference .* layer 'first'"):
+        launching(graph, CPU)(x)
+
+
 def test_the_launching_graph_shares_packed_weights_and_decodes_none(imitation_gpu):
     gemm = layer(n=16, k=64)
     graph = graph_of(gemm)
     launched = launching(graph, CPU)
     launched(*inputs_for(gemm, 3))
     (launcher,) = (module for module in launched.modules() if isinstance(module, runtime.Launcher))
-    assert launcher.values.data_ptr() == gemm.weight.values.data_ptr()
-    assert graph.gemm0 is gemm and gemm._decoded is None
+    assert launcher.weight.values.data_ptr() == gemm.weight.values.data_ptr()
+    assert graph.gemm0 is gemm and not gemm._decoded
     assert not any(isinstance(module, Gemm) for module in launched.modules())
 
 
 @pytest.mark.parametrize("damage", [1.0, math.nan])
 def test_a_wrong_first_launch_names_its_kernel(imitation_gpu, monkeypatch, damage):
     def faulty(kernel, arguments):
-        imitate_launch(kernel, arguments)
+        imitation.launch(kernel, arguments)
         arguments["D"][2, 7] += damage
 
     monkeypatch.setattr(library, "launch", faulty)
@@ -374,3 +430,16 @@ def test_kernels_launch(format):
     for rows in (136, 1, 1000):
         inputs = [tensor.cuda() for tensor in inputs_for(gemm, rows)]
         torch.testing.assert_close(launched(*inputs), graph_of(gemm).cuda()(*inputs), rtol=1e-2, atol=1e-2)
+
+
+@pytest.mark.skipif(
+    not (torch.cuda.is_available() and torch.cuda.get_device_capability() >= (10, 0)), reason="needs a Blackwell GPU"
+)
+@pytest.mark.parametrize("name", ["llama", "crowded"])
+@pytest.mark.parametrize("precision", ["nvfp4", "mxfp8"])
+def test_kernels_launch_with_every_load_and_store(name, precision):
+    graph, x = fused_model(name, torch.bfloat16, precision)
+    retarget(graph.cuda(), torch.device("cuda"))
+    launched = launching(graph, torch.device("cuda"))
+    for copies in (1, 30):  # each tiling's first launch is compared with the reference
+        assert all(output.isfinite().all() for output in launched(torch.cat([x] * copies).cuda()))

@@ -12,8 +12,9 @@ from torch import nn
 
 import fp4c
 from fp4c.fitting.folding import find_origin, fold_scales
+from fp4c.fused import Gemm
 from fp4c.graph import duplicate, modules
-from fp4c.operators import Gemm, Linear
+from fp4c.operators import Linear
 from fp4c.passes import manager, pipeline
 
 
@@ -94,7 +95,7 @@ def test_scale_bias_activation_and_residual_are_fused(program):
         gemm.name.removeprefix("encoder.layer.0."): [n.name.partition("_")[0] for n in gemm.epilogue.graph.nodes]
         for _, gemm in modules(done.graph, Gemm)
     }
-    assert epilogues["intermediate.dense"][-4:] == ["mul", "add", "gelu", "output"]
+    assert epilogues["intermediate.dense"][-7:-4] == ["mul", "add", "gelu"]  # then the next quantizer's terms
     assert epilogues["output.dense"][-4:] == ["mul", "add", "add", "output"]
 
 
@@ -134,7 +135,7 @@ def test_keep_takes_patterns_and_parent_modules():
 def test_the_log_shows_every_pass_and_its_graphs():
     log = fast(models.mlp(), models.vectors()).log
     passes = "capture canonicalize group price observe fold reorder sensitivity assign calibrate distil insert_qdq "
-    passes += "split_norms fuse validate"
+    passes += "split_norms merge fuse fuse_norms validate"
     assert [record.name for record in log.records] == passes.split()
     assert all(record.entries and record.seconds > 0 for record in log.records)
     assert "linear.default" in log.before("canonicalize") and "Linear('0'" in log.after("canonicalize")

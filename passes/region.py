@@ -1,0 +1,109 @@
+"""Which of a product's descendants its epilogue can take."""
+
+import heapq
+from dataclasses import dataclass, field
+
+from torch import fx
+
+from fp4c.elementwise import is_supported
+from fp4c.formats import FORMATS
+from fp4c.fused import OperandKind, lane, weave
+from fp4c.graph import CASTS, held
+from fp4c.operators import InputQuantizer, inverse_rms
+from fp4c.passes.rewriting import ancestors, is_elementwise, kind_of, shape_of
+
+MOST_OPERATORS = 32  # every live value takes registers from the main loop
+MOST_TILES = 2  # read, and as many written: a third overflows the shared memory of sm_120
+STORED_FORMATS = (FORMATS["nvfp4"], FORMATS["mxfp8"])
+STORED_WIDTH = 32  # a quantized store and a row sum take no padding columns, so their width is a multiple of this
+
+
+@dataclass
+class Region:
+    """A product and the nodes that go into its kernel, in order."""
+
+    graph: fx.GraphModule
+    product: fx.Node
+    is_block_scaled: bool  # only those kernels have quantized stores and row sums
+    lanes: list[fx.Node] = field(init=False)  # the accumulators: the product, or its even and odd columns
+    nodes: list[fx.Node] = field(init=False)
+    refusals: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.lanes = [user for user in self.product.users if user.target is lane] or [self.product]
+        self.nodes = list(self.lanes)
+        self._grow()
+
+    def is_terminal(self, node: fx.Node) -> bool:
+        """Whether the node stands for a special store, whose result the epilogue cannot read back."""
+        return node.target is inverse_rms or isinstance(held(self.graph, node), InputQuantizer)
+
+    def results(self) -> list[fx.Node]:
+        return [node for node in self.nodes if any(user not in self.nodes for user in node.users)]
+
+    def kind(self, operand: fx.Node) -> OperandKind | None:
+        return kind_of(operand, shape_of(self.lanes[0]))
+
+    def is_recomputed(self, operand: fx.Node) -> bool:
+        """Arithmetic on one value a row costs an epilogue next to nothing, and a launch anywhere else."""
+        is_small = all(self.kind(each) in ("scalar", "token", "sum") for each in operand.all_input_nodes)
+        return is_supported(operand) and self.kind(operand) in ("scalar", "token") and is_small
+
+    def _grow(self) -> None:
+        """Take every node that has a form, then give back the last ones until the stores fit."""
+        waiting, seen = sorted({user for node in self.lanes for user in node.users}), set[fx.Node]()
+        while waiting:
+            if (node := heapq.heappop(waiting)) in seen:
+                continue
+            seen.add(node)
+            if refusal := self._refusal(node):
+                self.refusals.append(refusal)
+                continue
+            self.nodes.append(node)
+            if not self.is_terminal(node):
+                for user in node.users:
+                    heapq.heappush(waiting, user)
+        while sum(not self.is_terminal(node) for node in self.results()) > MOST_TILES:
+            self.nodes.pop()
+            self.refusals.append(f"it would store more than {MOST_TILES} whole tiles")
+
+    def _refusal(self, node: fx.Node) -> str | None:
+        sources = [each for each in node.all_input_nodes if each in self.nodes]
+        if self.is_terminal(node):
+            return self._store_refusal(node, sources[0])
+        if node.op != "call_function":
+            return "the result is an output" if node.op == "output" else "another layer reads the result"
+        name = getattr(node.target, "__name__", node.target)
+        if node.target is not weave and not all(is_elementwise(node, source) for source in sources):
+            return f"{name} has no epilogue form"
+        if shape_of(sources[0]) != shape_of(self.lanes[0]) and node.target not in CASTS:
+            return f"{name} comes after the lanes are woven together"
+        if any(map(self.is_terminal, sources)):
+            return f"{name} needs a whole row"
+        operands = [each for each in node.all_input_nodes if each not in self.nodes]
+        if None in map(self.kind, operands):
+            return f"an operand of {name} is not one value for the whole, a channel, a token or an element"
+        if self.product in ancestors(operands, self.product):
+            return f"an operand of {name} depends on a result"
+        loaded = {each for inner in [*self.nodes[len(self.lanes) :], node] for each in inner.all_input_nodes}
+        tiles = sum(self.kind(each) == "tile" for each in loaded.difference(self.nodes))
+        if tiles > MOST_TILES * (len(self.lanes) == 1):
+            return f"{name} reads one whole tile too many"
+        return f"it holds {MOST_OPERATORS} operators" if len(self.nodes) > MOST_OPERATORS else None
+
+    def _store_refusal(self, node: fx.Node, source: fx.Node) -> str | None:
+        quantizer = held(self.graph, node)
+        store = "quantized store" if quantizer else "sum of squares"
+        if not self.is_block_scaled:
+            return f"only a block-scaled GEMM has a {store}"
+        if shape_of(source) != shape_of(self.lanes[0]) or (len(self.lanes) > 1 and not quantizer):
+            return f"a {store} cannot take both lanes"
+        if shape_of(source)[-1] % STORED_WIDTH:
+            return f"a {store} needs a width that is a multiple of {STORED_WIDTH}"
+        if any(self.is_terminal(other) and other.op == node.op for other in self.nodes):
+            return f"it already has a {store}"
+        if quantizer and quantizer.channels is not None:
+            return "the next quantizer reorders channels, which lie in other tiles"
+        if quantizer and quantizer.format not in STORED_FORMATS:
+            return f"there is no {quantizer.format.name} store"
+        return None
