@@ -11,16 +11,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.export import ExportedProgram
 
 from fp4c import codegen, language
 from fp4c.build import Variant, build, rebuild
-from fp4c.calls import Call
+from fp4c.calls import Call, Structure
 from fp4c.data import Data, check
 from fp4c.errors import Error, require
+from fp4c.evaluation import Evaluation, evaluate
 from fp4c.graph import modules, retarget
 from fp4c.log import Log
 from fp4c.operators import Linear
-from fp4c.options import Options
+from fp4c.options import Options, Tolerance
 from fp4c.passes.program import Program
 from fp4c.report import Report
 from fp4c.source import Source
@@ -130,6 +132,18 @@ class Compiled(nn.Module):
         shell: Any = copy.copy(self._source.module)
         shell.forward = functools.wraps(shell.forward)(lambda *a, **k: self(*a, **k))
         return shell.generate(*args, **kwargs | {"use_cache": False})
+
+    def evaluate(
+        self, original: nn.Module | ExportedProgram, data: Any, *, tolerance: Tolerance = "default"
+    ) -> Evaluation:
+        """Compare with `original` on `data`, by the metric and, unless one is given, the tolerance of compiling."""
+        if isinstance(original, Compiled):
+            raise Error("evaluate compares with the original. Pass the model that was given to fp4c.compile.")
+
+        def run(call: Call) -> list[Tensor]:
+            return Structure.of(call.map(lambda tensor: tensor.to(self.device)).apply(self, self._source.signature))[1]
+
+        return evaluate(original, run, data, self.report, tolerance, self._options.metric)
 
     def emit_kernels(self, folder: str | os.PathLike[str]) -> Path:
         """Write CuTe DSL source, PTX and a cubin for each distinct fused GEMM. Returns the manifest's path."""

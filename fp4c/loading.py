@@ -1,6 +1,7 @@
-"""The command's MODEL and --data, read into what `fp4c.compile` takes."""
+"""The command's files, read into models and data."""
 
 import unicodedata
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from fp4c import language, pt2
+from fp4c.calls import Call
 from fp4c.errors import Error, choose, first_line, require
 
 Model = nn.Module | ExportedProgram
@@ -63,6 +65,32 @@ def _pretrained(transformers: Any, name: str) -> nn.Module:
     if missing := found["missing_keys"]:
         raise Error(f"{name} has no weights for {min(missing)}, which {architecture} needs. Give a whole checkpoint.")
     return model
+
+
+def load_compiled(file: Path) -> Callable[[Call], list[Tensor]]:
+    """A saved compiled model, as a function from a batch to its flat outputs."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    try:
+        session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # its errors share no narrower base
+        raise Error(f"onnxruntime cannot load {file} ({first_line(error)}). Run fp4c compile again.") from error
+    names = [value.name for value in session.get_inputs()]
+
+    def run(call: Call) -> list[Tensor]:
+        given = dict(zip(call.structure.names, call.tensors, strict=True))
+        if "attention_mask" in given.keys() - names and given["attention_mask"].all():  # it hides nothing
+            del given["attention_mask"]
+        if given.keys() != set(names):
+            raise Error(f"{file} takes {', '.join(names)}, but the data has {call}. Give those, or compile with these.")
+        try:
+            return list(map(torch.from_numpy, session.run(None, {name: t.numpy() for name, t in given.items()})))
+        except Exception as error:
+            raise Error(f"{file} fails on {call} ({first_line(error)}). Give data like that of compiling.") from error
+
+    return run
 
 
 def float_types(model: Model) -> list[torch.dtype]:

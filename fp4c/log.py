@@ -1,7 +1,6 @@
 """The pass log: what each pass did and declined, why, and how long it took."""
 
 import time
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
@@ -40,14 +39,17 @@ class Record:
     def note(self, text: str, subject: str = "") -> None:
         self.entries.append(Entry("note", text, subject))
 
-    def __str__(self) -> str:
-        subjects = defaultdict(list)
+    def subjects(self) -> dict[tuple[str, str], list[str]]:
+        """The layers that each distinct kind and text of entry is about."""
+        found: dict[tuple[str, str], list[str]] = {}
         for entry in self.entries:
-            subjects[entry.kind, entry.text].append(entry.subject)
+            found.setdefault((entry.kind, entry.text), []).extend(filter(None, [entry.subject]))
+        return found
+
+    def __str__(self) -> str:
         lines = [f"{self.name} ({self.seconds:.1f} s)"]
-        for (kind, text), names in subjects.items():
-            listed = ", ".join(names) if len(names) <= 2 else f"{names[0]} and {len(names) - 1} more"
-            lines.append(printable(f"  {kind:<8}  {text}" + (f" [{listed}]" if any(names) else "")))
+        for (kind, text), names in self.subjects().items():
+            lines.append(printable(f"  {kind:<8}  {text}" + (f" [{briefly(names)}]" if names else "")))
         return "\n".join(lines)
 
 
@@ -99,9 +101,13 @@ class Log:
         return "\n".join(map(str, self.records))
 
 
+def briefly(names: list[str]) -> str:
+    return ", ".join(names) if len(names) <= 2 else f"{names[0]} and {len(names) - 1} more"
+
+
 def printable(text: str) -> str:
     """Escape control characters, which a layer's name could otherwise send to the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def progress(items: Iterable[T], what: str) -> Iterable[T]:

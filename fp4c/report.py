@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from fp4c.errors import choose
+from fp4c.errors import Error, choose, first_line
 from fp4c.files import staged
 from fp4c.log import Log, printable
 
@@ -99,6 +99,12 @@ class Report:
         """Each eligible layer's precision, as `fp4c.compile(plan=...)` takes it."""
         return {layer.name: self.groups[layer.group].chosen for layer in self.layers if layer.group is not None}
 
+    @property
+    def speedups(self) -> dict[str, float]:
+        """Over the same model in each format that the target has. `speed.basis` says what they rest on."""
+        baselines = {"BF16": self.speed.bf16_seconds, "FP8": self.speed.fp8_seconds}
+        return {name: seconds / self.speed.seconds for name, seconds in baselines.items() if seconds}
+
     def to_json(self) -> dict[str, Any]:
         facts = asdict(replace(self, log=Log()))
         return {"bits_per_weight": self.bits_per_weight} | facts | {"log": self.log.to_json()}
@@ -117,6 +123,18 @@ class Report:
             "log": Log.from_json(saved["log"]),
         }
         return Report(**{key: value for key, value in saved.items() if key != "bits_per_weight"} | parts)
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Report":
+        """Read the JSON that `save` wrote."""
+        try:
+            report = Report.from_json(json.loads(Path(path).read_bytes()))
+            str(report), report.table(), report.plan  # a damaged value fails here, and not in a later use
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
+            raise Error(
+                f"Cannot read {path} as a report ({first_line(error)}). Give the report.json of a finished run."
+            ) from error
+        return report
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report as JSON, or as one self-contained HTML page."""
@@ -148,8 +166,7 @@ class Report:
     def __str__(self) -> str:
         formats = ", ".join(f"{n} in {name}" for name, n in Counter(layer.format for layer in self.layers).items())
         limit, speed = "no tolerance" if self.tolerance is None else f"tolerance {self.tolerance:g}", self.speed
-        baselines = {"BF16": speed.bf16_seconds, "FP8": speed.fp8_seconds}
-        ratios = ", ".join(f"{seconds / speed.seconds:.2f}x {name}" for name, seconds in baselines.items() if seconds)
+        ratios = ", ".join(f"{ratio:.2f}x {name}" for name, ratio in self.speedups.items())
         return (
             f"quality  {printable(self.metric)} {self.quality:.4g} ± {self.quality_error:.2g} ({limit}), "
             f"measured on {self.basis}\n"

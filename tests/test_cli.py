@@ -64,7 +64,7 @@ def files(folder):
 def test_a_folder_and_text_give_a_run_that_inspect_shows_without_torch(fp4c, tmp_path):
     status, out, err = fp4c("compile", "llama", "--data", "text.txt", "-o", tmp_path, "--keep", "*.o_proj", *QUICK)
     assert status == 0 and "calibrate" in out and "KL divergence" in out and "compiling in float32" in err
-    assert set(files(tmp_path)) == {"report.json", "plan.json", "model.onnx"}
+    assert set(files(tmp_path)) == {"report.json", "report.html", "plan.json", "model.onnx"}
     assert [value.name for value in onnx.load(tmp_path / "model.onnx").graph.input] == ["input_ids", "attention_mask"]
 
     script = "import sys; from fp4c.cli import main; main(sys.argv[1:]); assert 'torch' not in sys.modules"
@@ -74,6 +74,38 @@ def test_a_folder_and_text_give_a_run_that_inspect_shows_without_torch(fp4c, tmp
     assert "Gemm(" in fp4c("inspect", tmp_path, "--after", "fuse")[1]
     assert "Gemm(" not in fp4c("inspect", tmp_path, "--before", "fuse")[1]
     assert "Unknown pass" in fp4c("inspect", tmp_path, "--after", "nothing")[2]
+
+    page = tmp_path / "again.html"
+    subprocess.check_output([sys.executable, "-c", script, "inspect", tmp_path / "report.json", "--html", page])
+    assert page.read_bytes() == (tmp_path / "report.html").read_bytes()
+    assert "does not end in .html" in fp4c("inspect", tmp_path, "--html", tmp_path / "plan.json")[2]
+
+
+def test_eval_scores_a_language_model_that_wrote_its_own_data(fp4c, tmp_path):
+    assert fp4c("compile", "llama", "-o", tmp_path, *QUICK)[0] == 0
+    status, out, _ = fp4c("eval", "llama", tmp_path, "--data", "text.txt")
+    assert status == 0 and all(word in out for word in ("onnxruntime", "top tokens", "perplexity", "no tolerance"))
+    np.savez(tmp_path / "padded.npz", input_ids=[[1, 2, 3]], attention_mask=[[0, 1, 1]])
+    assert "takes input_ids, but" in fp4c("eval", "llama", tmp_path, "--data", tmp_path / "padded.npz")[2]
+
+
+def test_eval_gives_its_verdict_as_the_exit_status(fp4c, tmp_path):
+    assert fp4c("compile", "mlp.pt2", "--data", "vectors.npz", "-o", tmp_path, *QUICK, "--tolerance", "0.05")[0] == 0
+    command, file = ["eval", "mlp.pt2", tmp_path, "--data", "vectors.npz"], tmp_path / "report.json"
+    status, out, _ = fp4c(*command, "--json")
+    result, report = json.loads(out), json.loads(file.read_text())
+    assert (status, result["holds"], result["tolerance"], len(result["values"])) == (0, True, 0.05, 16)
+    assert result["quality"] == pytest.approx(report["quality"], rel=0.5)
+    status, out, _ = fp4c(*command, "--tolerance", "1e-9")
+    assert status == 3 and "outside tolerance 1e-09" in out
+
+    file.write_text(json.dumps(report | {"metric": "mine"}))
+    assert "tolerance is for mine" in fp4c(*command)[2]
+    (tmp_path / "model.onnx").write_text("damaged")
+    assert "cannot load" in fp4c(*command)[2]
+    (tmp_path / "model.onnx").unlink()
+    status, _, err = fp4c(*command)
+    assert status == 1 and "without --no-onnx" in err
 
 
 def test_a_run_replaces_all_of_an_earlier_one_or_none_of_it(fp4c, tmp_path):
@@ -86,7 +118,7 @@ def test_a_run_replaces_all_of_an_earlier_one_or_none_of_it(fp4c, tmp_path):
     assert files(tmp_path) == earlier
     options = ["--data", "vectors.npz", "--format", "int8", "--no-onnx", *QUICK]
     assert fp4c("compile", "mlp.pt2", "-o", tmp_path, *options)[0] == 0
-    assert set(files(tmp_path)) == {"report.json", "plan.json", "notes.txt"}
+    assert set(files(tmp_path)) == {"report.json", "report.html", "plan.json", "notes.txt"}
     report = json.loads((tmp_path / "report.json").read_text())
     assert {layer["format"] for layer in report["layers"]} == {"int8"} and "of 64 rows" in report["basis"]
 
@@ -128,6 +160,7 @@ def test_a_mistake_gets_one_line(arguments, message, fp4c, tmp_path):
 def test_inspect_needs_a_finished_run(fp4c):
     status, _, err = fp4c("inspect", "llama")
     assert status == 1 and "no finished run" in err
+    assert "as a report" in fp4c("inspect", "llama/config.json")[2]
 
 
 @pytest.mark.parametrize("extra", errors.EXTRAS)

@@ -1,0 +1,1 @@
+"""The subcommands of `fp4c`, one a file."""

@@ -1,0 +1,76 @@
+import math
+import statistics
+
+import models
+import pytest
+import torch
+
+import fp4c
+
+
+@pytest.fixture(scope="module")
+def mlp():
+    return fp4c.compile(models.mlp(), models.vectors(), tolerance=0.05, effort="fast")
+
+
+def test_the_figures_are_those_of_the_batches(mlp):
+    original, data = models.mlp().train(), models.vectors(8, seed=1)
+    result = mlp.evaluate(original, data)
+    errors = [models.relative_error(original(x), mlp(x)) for x in data]
+    assert result.values == pytest.approx(errors) and result.worst_batch == errors.index(max(errors))
+    assert result.quality_error == pytest.approx(statistics.stdev(errors) / 8**0.5, rel=1e-3)
+    assert result.holds and "within tolerance 0.05" in str(result) and original.training
+    assert result.agreement is None and result.perplexity is None
+
+
+def test_the_verdict_allows_for_sampling_error(mlp):
+    def at(tolerance):
+        return mlp.evaluate(models.mlp(), models.vectors(4, seed=1), tolerance=tolerance)
+
+    free = at(None)
+    close, far = at((free.quality + free.bound) / 2), at(free.quality / 2)
+    assert free.holds and not close.holds and not far.holds
+    assert "not shown" in close.verdict and "outside" in far.verdict
+    assert "no sampling error" in str(mlp.evaluate(models.mlp(), torch.ones(1, 64)))
+
+
+def test_a_language_model_gets_agreement_and_perplexity_without_its_padding():
+    original = models.gpt2()
+    compiled = fp4c.compile(original, models.text(padded=True), tolerance=None, effort="fast")
+    (batch,) = models.text(1, rows=6, seed=1, padded=True)
+    real = batch["attention_mask"].bool()
+    result = compiled.evaluate(original, [batch])
+    loss = original(**batch, labels=batch["input_ids"].masked_fill(~real, -100)).loss.item()
+    same = original(**batch).logits.argmax(-1) == compiled(**batch).logits.argmax(-1)
+    assert result.original_perplexity == pytest.approx(math.exp(loss), rel=1e-4)
+    assert result.perplexity == pytest.approx(math.exp(loss), rel=0.05)
+    assert result.perplexity != result.original_perplexity
+    assert result.agreement == pytest.approx(same[real].float().mean().item())
+    assert compiled.evaluate(original, {name: t[:, :1] for name, t in batch.items()}).perplexity is None
+    with pytest.raises(fp4c.Error, match="all padding"):
+        compiled.evaluate(original, batch | {"attention_mask": 0 * batch["attention_mask"]})
+
+
+def test_the_users_own_metric_is_used():
+    def peak(original, output):
+        return (original - output).abs().max().item()
+
+    original, (x,) = models.mlp(), models.vectors(1, seed=1)
+    compiled = fp4c.compile(original, models.vectors(), metric=peak, tolerance=10, effort="fast")
+    result = compiled.evaluate(original, x)
+    assert (result.metric, result.quality) == ("peak", pytest.approx(peak(original(x), compiled(x))))
+
+
+@pytest.mark.parametrize(
+    ("original", "data", "tolerance", "message"),
+    [
+        (models.mlp(outputs=16), models.vectors(1), "default", "its own original"),
+        (models.mlp(), models.vectors(1, width=32), "default", "The original fails"),
+        (models.mlp(), [], "default", "empty"),
+        (models.mlp(), models.vectors(1), -1, "above 0"),
+        (None, models.vectors(1), "default", "Pass a torch.nn.Module"),
+    ],
+)
+def test_a_mistake_is_named(original, data, tolerance, message, mlp):
+    with pytest.raises(fp4c.Error, match=message):
+        mlp.evaluate(original, data, tolerance=tolerance)
