@@ -1,6 +1,7 @@
 """The `fp4c` command. Subcommands import torch only as they run, so `--help` and `inspect` answer at once."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -15,6 +16,8 @@ COMMANDS = (compile, inspect, evaluate)
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments, status = _parser().parse_args(argv), 0
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # not every locale has ± or a layer's name
     try:
         text, status = arguments.run(arguments)
         print(text, flush=True)

@@ -1,19 +1,21 @@
 """What each pass changed in the graph's text, in linear time."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fp4c.log import Record
 
-MOST_LINES = 80  # shown of one difference: a model repeats its block, so the first shows the rest
+MOST_LINES = 150  # shown of one difference
 MOST_CHARACTERS = 240  # of a line
+SERIAL = re.compile(r"[_.]\d+")  # in the names of nodes and layers
 
 
 @dataclass
 class Difference:
     removed: int
     added: int
-    lines: list[tuple[str, str]]  # the first that changed, each with "-" or "+"
+    lines: list[tuple[str, str]]  # the first of each kind that changed, with "-" or "+"
     first: int  # the index of the first pass that made these same lines
 
 
@@ -23,7 +25,7 @@ def differences(records: list[Record]) -> list[Difference | None]:
     seen: dict[tuple[tuple[str, str], ...], int] = {}
     for index, record in enumerate(records):
         changes = list(_changes(record.before, record.after)) if record.before != record.after else []
-        lines = [(sign, _shortened(line)) for sign, line in changes[:MOST_LINES]]
+        lines = [(sign, _shortened(line)) for sign, line in _distinct(changes)[:MOST_LINES]]
         added, first = sum(sign == "+" for sign, _ in changes), seen.setdefault(tuple(lines), index)
         found.append(Difference(len(changes) - added, added, lines, first) if changes else None)
     return found
@@ -40,6 +42,14 @@ def _changes(before: str, after: str) -> Iterator[tuple[str, str]]:
             yield from (("+", other) for other in new[done:place] if other not in kept)
             done = place + 1
     yield from (("+", other) for other in new[done:] if other not in kept)
+
+
+def _distinct(changes: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    """A model repeats its block, so lines that differ only in serial numbers say nothing new."""
+    kinds: dict[tuple[str, str], tuple[str, str]] = {}
+    for sign, line in changes:
+        kinds.setdefault((sign, SERIAL.sub("", line)), (sign, line))
+    return list(kinds.values())
 
 
 def _shortened(line: str) -> str:

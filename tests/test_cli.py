@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import subprocess
 import sys
 import zipfile
@@ -76,7 +77,8 @@ def test_a_folder_and_text_give_a_run_that_inspect_shows_without_torch(fp4c, tmp
     assert "Unknown pass" in fp4c("inspect", tmp_path, "--after", "nothing")[2]
 
     page = tmp_path / "again.html"
-    subprocess.check_output([sys.executable, "-c", script, "inspect", tmp_path / "report.json", "--html", page])
+    command = [sys.executable, "-c", script, "inspect", tmp_path / "report.json", "--html", page]
+    subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
     assert page.read_bytes() == (tmp_path / "report.html").read_bytes()
     assert "does not end in .html" in fp4c("inspect", tmp_path, "--html", tmp_path / "plan.json")[2]
 

@@ -129,6 +129,11 @@ def test_a_difference_keeps_the_order_and_a_repeat_points_back():
     assert still is None and again.first == 0
 
 
+def test_a_repeated_block_is_shown_once():
+    (found,) = differences([Record("step", after="up = f(x_0)\ndown = g(up)\nup_1 = f(x_1)\ndown_1 = g(up_1)")])
+    assert [line for _, line in found.lines] == ["up = f(x_0)", "down = g(up)"] and found.added == 4
+
+
 def test_a_large_difference_is_quick_and_cut_short():
     before, after = ("\n".join(f"n{n} = f({n % 2 * k})" for n in range(200_000)) for k in (1, 2))
     start = time.process_time()
