@@ -1,0 +1,112 @@
+"""The host's side of the GEMMs that tensor cores do not block-scale: NVFP4 weights alone, and row-scaled 8 bits."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor
+from triton import cdiv
+
+from fp4c.codegen.kernel import Kernel, Operand
+from fp4c.codegen.triton_configs import Config, candidates
+from fp4c.codegen.triton_counters import counters, reserve_counters
+from fp4c.codegen.triton_epilogue import epilogue
+from fp4c.codegen.triton_launch import Launch, dense, processors
+from fp4c.codegen.triton_loops import staged_gemm, tiled_gemm
+from fp4c.codegen.triton_quantize import Quantized
+from fp4c.codegen.triton_weights import Tiles, tile, untile
+from fp4c.errors import Error
+from fp4c.formats import Format
+from fp4c.packing import pad_to_multiple
+from fp4c.quantizer import QuantizedTensor
+
+ELEMENTS = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
+ROW_MULTIPLE = 16  # elements: K is padded to this, so that every load is 16 bytes wide
+
+
+class Weight(NamedTuple):
+    """A weight as the kernels read it: `Tiles` for NVFP4, else padded rows and their scales."""
+
+    values: Tensor
+    scales: Tensor
+    rows: int
+    width: int
+
+    @staticmethod
+    def of(tensor: QuantizedTensor) -> "Weight":
+        if tensor.format.block:
+            values, scales = tile(tensor.values, tensor.scales)
+        else:
+            values, scales = dense(pad_to_multiple(tensor.values, ROW_MULTIPLE)), dense(tensor.scales)
+        if values.is_cuda:
+            reserve_counters(values.device)
+            torch.cuda.current_stream(values.device).synchronize()  # kernels read weights without waiting their turn
+        return Weight(values, scales, tensor.shape[0], tensor.shape[1])
+
+    def tensor(self, format: Format, tensor_scale: Tensor, dtype: torch.dtype = torch.float32) -> QuantizedTensor:
+        """The inverse of `of`."""
+        parts = self.values[:, : self.width].contiguous(), self.scales
+        if format.block:
+            parts = untile(Tiles(self.values, self.scales), self.rows, self.width)
+        return QuantizedTensor(format, *parts, tensor_scale, self.width, dtype)
+
+
+def gemm_launch(
+    kernel: Kernel, x: Tensor | Quantized, weight: Weight, operands: Sequence[Tensor], config: Config | None = None
+) -> tuple[Launch, tuple[Tensor, ...]]:
+    """The call that computes a `Gemm`, and the outputs that it fills. Run it on the stream that is current now.
+
+    `x` is [..., K] in `kernel.input`, or [M, K] quantized. The operands are the graph's, in its shapes or with their
+    leading axes flattened. The default configuration is the first of `candidates`.
+    """
+    row_scales: tuple[Tensor, ...]
+    if isinstance(x, Quantized):
+        rows, values, scales = dense(x.values), weight.values, None
+        rows, values = rows.view(ELEMENTS[kernel.format]), values.view(ELEMENTS[kernel.format])
+        leading, row_scales = rows.shape[:1], (x.scales, weight.scales)
+    else:
+        rows, values, scales = dense(pad_to_multiple(x.reshape(-1, x.shape[-1]), ROW_MULTIPLE)), *weight[:2]
+        leading, row_scales = x.shape[:-1], ()
+    (M, K), N = rows.shape, weight.rows
+    if cdiv(weight.width, ROW_MULTIPLE) * ROW_MULTIPLE != K or rows.dtype != (kernel.input or values.dtype):
+        raise Error(f"Kernel {kernel.name} was given {K} columns of {rows.dtype} for a weight of {weight.width}.")
+    config = config or candidates(kernel, M, N, K, processors(rows.device))[0]
+    outputs = tuple(
+        rows.new_empty(*leading, N // kernel.lanes * len(output.variables), dtype=cast(torch.dtype, output.store))
+        for output in kernel.outputs
+    )
+    laid_out = (_lay_out(*pair, leading) for pair in zip(kernel.operands, operands, strict=True))
+    tiles, split = cdiv(M, config.tokens) * cdiv(N, config.columns), None
+    if config.splits > 1:
+        dtype = torch.int32 if kernel.format == "int8" else torch.float32
+        parts = rows.new_empty(tiles, config.splits, config.tokens, config.columns, dtype=dtype)
+        split = parts, counters(rows.device, tiles)
+    arguments = {
+        "x": rows,
+        "values": values,
+        "scales": scales,
+        "split": split,
+        "tensors": (*laid_out, *row_scales, *outputs),
+        "M": M,
+        "N": N,
+        "K": K,
+        **epilogue(kernel)._asdict(),
+        "TOKENS": config.tokens,
+        "COLUMNS": config.columns,
+        "DEPTH": config.depth,
+        "SPLITS": config.splits,
+        "num_warps": config.warps,
+    }
+    if config.slices:
+        function, own = staged_gemm, {"SLICES": config.slices, "STAGES": config.stages, "SKIP": config.skip}
+    else:
+        function, own = tiled_gemm, {"HOPPER": kernel.target.capability == (9, 0), "num_stages": config.stages}
+    return Launch(function, kernel.target, (tiles, config.splits), arguments | own), outputs
+
+
+def _lay_out(operand: Operand, tensor: Tensor, leading: torch.Size) -> Tensor | tuple[Tensor, int]:
+    """This launches nothing if the operand is contiguous, has its `dtype`, and has a row for each token."""
+    tensor = tensor.detach().to(operand.dtype)
+    if operand.kind not in ("scalar", "channel") and tensor.shape[:-1].numel() != leading.numel():
+        tensor = tensor.expand(*leading, -1)
+    return (dense(tensor), tensor.shape[-1]) if operand.kind == "sum" else dense(tensor)
