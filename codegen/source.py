@@ -76,7 +76,7 @@ def source(kernel: Kernel) -> str:
         subject="Two neighbouring columns of one row" if is_paired else "One element",
         steps="".join(f"    {variable} = {text}\n" for variable, text in kernel.steps),
         results=", ".join(f"({', '.join(each)})" if each[1:] else each[0] for _, each, _ in kernel.outputs),
-        loads="".join(f"    {_load(operand)},\n" for operand in kernel.operands),
+        loads="".join(f"    {_load(kernel, operand)},\n" for operand in kernel.operands),
         tile_stores=", ".join(
             f'ops.TileStore("{each.name}", gated={is_paired})' for each in others if not _sink(kernel, each)
         ),
@@ -92,9 +92,11 @@ def source(kernel: Kernel) -> str:
     )
 
 
-def _load(operand: Operand) -> str:
+def _load(kernel: Kernel, operand: Operand) -> str:
     if operand.kind == "table":
-        return f'rotary.rotary_cos_sin_load("{operand.name}", tma={operand.period >= WIDEST_SUBTILE})'
+        # On sm_120, staging two tables would leave the main loop one buffer in shared memory.
+        is_staged = operand.period >= WIDEST_SUBTILE and kernel.target.capability[0] == 10
+        return f'rotary.rotary_cos_sin_load("{operand.name}", tma={is_staged})'
     return f'{LOADS[operand.kind]}("{operand.name}")'
 
 

@@ -12,6 +12,7 @@ from fp4c.passes.rewriting import ancestors, call, factors, is_elementwise, kind
 
 aten = torch.ops.aten
 
+CUTS = (aten.chunk.default, aten.split.Tensor, aten.split_with_sizes.default)
 # A layer that lacks a step with one of these operators takes part in it with this constant.
 IDENTITIES: dict[Any, float] = {aten.mul.Tensor: 1.0, aten.add.Tensor: 0.0}
 
@@ -141,6 +142,16 @@ def are_gated(first: fx.Node, second: fx.Node) -> bool:
         for node in left
         for user in node.users
     )
+
+
+def gated_halves(whole: fx.Node) -> list[fx.Node] | None:
+    """The first and the second half of the channels, if they are read only apart and are a gated pair."""
+    if len(whole.users) != 1 or (cut := next(iter(whole.users))).target not in CUTS:
+        return None
+    halves = sorted(cut.users, key=lambda half: args_of(half)[1])
+    *rows, width = shape_of(whole)
+    is_halved = [shape_of(half) for half in halves] == [(*rows, width / 2)] * 2
+    return halves if is_halved and [args_of(half)[1] for half in halves] == [0, 1] and are_gated(*halves) else None
 
 
 def _followers(product: fx.Node) -> set[fx.Node]:

@@ -13,7 +13,7 @@ from fp4c.fused import lane, table_lane, weave
 from fp4c.graph import RESHAPES, add_constant, args_of, attach, duplicate, held, tidy
 from fp4c.log import Record
 from fp4c.operators import dequantize
-from fp4c.passes.branches import Branches, are_gated
+from fp4c.passes.branches import Branches, are_gated, gated_halves
 from fp4c.passes.program import Program
 from fp4c.passes.rewriting import ancestors, bring_before, call, cast, factors, products
 from fp4c.passes.rotary import HEAD_SIZES, Rotation, find_rotation, is_order_free, rotary_table, unweave
@@ -55,16 +55,34 @@ class _Merger:
             if all(product in rest for product in pair) and are_gated(*pair):
                 self._interleave(pair)
                 rest = [product for product in rest if product not in pair]
-        if rest:
-            self._join(Branches(self.graph, rest))
+        if not rest:
+            return
+        branches = Branches(self.graph, rest)
+        if len(rest) == 1 and (halves := gated_halves(branches.ends[0])):
+            self._interleave_halves(branches, halves)
+        else:
+            self._join(branches)
 
     def _interleave(self, pair: Sequence[fx.Node]) -> None:
         width, start = self._weight(pair[0]).shape[0], min(pair)
         with self.graph.graph.inserting_before(start):
-            product = self._product(pair, torch.arange(2 * width, device="cpu").view(2, -1).T.flatten())
+            product = self._product(pair, _woven(2 * width))
             for index, layer in enumerate(pair):
                 layer.replace_all_uses_with(call(self.graph, lane, product, index, like=layer))
         self.log.did("one GEMM, with the pair's rows interleaved", _name(pair))
+
+    def _interleave_halves(self, branches: Branches, halves: Sequence[fx.Node]) -> None:
+        """For a gated pair that the model holds as one layer."""
+        (start,), rows = branches.products, _woven(sum(branches.widths))
+        bring_before(start, branches.operands)
+        with self.graph.graph.inserting_before(start):
+            for half, value in zip(halves, self._lanes(branches, self._product([start], rows), rows), strict=True):
+                half.replace_all_uses_with(cast(self.graph, value, half.meta["type"].dtype))
+        self.log.did("interleaved the rows of its two halves, which are a gated pair", _name([start]))
+
+    def _lanes(self, branches: Branches, product: fx.Node, rows: Tensor) -> list[fx.Node]:
+        lanes = [call(self.graph, lane, product, index, like=product, width=len(rows) // 2) for index in (0, 1)]
+        return [branches.apply(value, lane(rows, index)) for index, value in enumerate(lanes)]
 
     def _join(self, branches: Branches) -> None:
         name, start = _name(branches.products), min(branches.products)
@@ -85,7 +103,11 @@ class _Merger:
             bounds = itertools.pairwise([0, *itertools.accumulate(branches.widths)])
             for end, span in zip(branches.ends, bounds, strict=True):
                 part = self.graph.graph.call_function(aten.slice.Tensor, (merged, -1, *span))
-                end.replace_all_uses_with(part, propagate_meta=True)
+                part.meta["type"] = end.meta["type"]
+                if any(user.op == "output" for user in end.users):
+                    part = self.graph.graph.call_function(aten.contiguous.default, (part,))
+                    part.meta["type"] = end.meta["type"]
+                end.replace_all_uses_with(part)
         self.log.did("one GEMM" + ", with rotary in its epilogue" * bool(rotations), name)
         if rotations:
             self._bypass(list(rotations.values()), name)
@@ -115,9 +137,7 @@ class _Merger:
         rows, turned = torch.arange(sum(branches.widths), device="cpu"), sum(branches.widths[: len(rotations)])
         rows[:turned] = weave(*rows[:turned].view(-1, rotation.size).chunk(2, -1)).flatten()
         product, width = self._product(branches.products, rows), len(rows) // 2
-        lanes = [
-            branches.apply(call(graph, lane, product, i, like=product, width=width), lane(rows, i)) for i in (0, 1)
-        ]
+        lanes = self._lanes(branches, product, rows)
 
         def apply(operator: object, *args: object) -> fx.Node:
             return call(graph, operator, *args, like=lanes[0])
@@ -170,6 +190,10 @@ def _name(layers: Sequence[fx.Node]) -> str:
     """Such as "attn.q_proj+k_proj+v_proj"."""
     first, *others = (layer.meta["name"] for layer in layers)
     return "+".join([first, *(name.removeprefix(first[: first.rfind(".") + 1]) for name in others)])
+
+
+def _woven(count: int) -> Tensor:
+    return weave(*torch.arange(count, device="cpu").chunk(2))
 
 
 def _table_inputs(rotation: Rotation) -> list[fx.Node]:

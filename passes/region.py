@@ -13,7 +13,10 @@ from fp4c.operators import InputQuantizer, inverse_rms
 from fp4c.passes.rewriting import ancestors, is_elementwise, kind_of, shape_of
 
 MOST_OPERATORS = 32  # every live value takes registers from the main loop
-MOST_TILES = 2  # read, and as many written: a third overflows the shared memory of sm_120
+MOST_TILES = 2  # read, and as many written
+# Bytes of shared memory on sm_120, which has the least. What the main loop must have leaves the epilogue 61 KiB.
+SHARED_MEMORY = 56 * 1024  # the rest is for operands that are found later, behind recomputed ones
+TILE_ELEMENTS, VECTOR_BYTES, STAGE_BYTES = 4096, 512, 9216  # for a tile, a smaller operand, and a quantized store
 STORED_FORMATS = (FORMATS["nvfp4"], FORMATS["mxfp8"])
 STORED_WIDTH = 32  # a quantized store and a row sum take no padding columns, so their width is a multiple of this
 
@@ -50,7 +53,7 @@ class Region:
         return is_supported(operand) and self.kind(operand) in ("scalar", "token") and is_small
 
     def _grow(self) -> None:
-        """Take every node that has a form, then give back the last ones until the stores fit."""
+        """Take every node that has a form, then give back the last ones until it all fits."""
         waiting, seen = sorted({user for node in self.lanes for user in node.users}), set[fx.Node]()
         while waiting:
             if (node := heapq.heappop(waiting)) in seen:
@@ -63,9 +66,19 @@ class Region:
             if not self.is_terminal(node):
                 for user in node.users:
                     heapq.heappush(waiting, user)
-        while sum(not self.is_terminal(node) for node in self.results()) > MOST_TILES:
+        while refusal := self._excess():
+            self.refusals.append(refusal)
             self.nodes.pop()
-            self.refusals.append(f"it would store more than {MOST_TILES} whole tiles")
+
+    def _excess(self) -> str | None:
+        operands = {each for node in self.nodes[len(self.lanes) :] for each in node.all_input_nodes} - {*self.nodes}
+        read = [each for each in operands if self.kind(each) == "tile"]
+        written = [node for node in self.results() if not self.is_terminal(node)]
+        if max(len(read), len(written)) > MOST_TILES:
+            return f"it would read or write more than {MOST_TILES} whole tiles"
+        tiles = TILE_ELEMENTS * sum(node.meta["type"].dtype.itemsize for node in read + written)
+        stage = STAGE_BYTES * any(node.op == "call_module" for node in self.nodes)
+        return "shared memory is full" if tiles + stage + VECTOR_BYTES * len(operands) > SHARED_MEMORY else None
 
     def _refusal(self, node: fx.Node) -> str | None:
         sources = [each for each in node.all_input_nodes if each in self.nodes]
@@ -85,10 +98,8 @@ class Region:
             return f"an operand of {name} is not one value for the whole, a channel, a token or an element"
         if self.product in ancestors(operands, self.product):
             return f"an operand of {name} depends on a result"
-        loaded = {each for inner in [*self.nodes[len(self.lanes) :], node] for each in inner.all_input_nodes}
-        tiles = sum(self.kind(each) == "tile" for each in loaded.difference(self.nodes))
-        if tiles > MOST_TILES * (len(self.lanes) == 1):
-            return f"{name} reads one whole tile too many"
+        if len(self.lanes) > 1 and "tile" in map(self.kind, operands):
+            return f"{name} reads a whole tile, which an interleaved pair cannot"
         return f"it holds {MOST_OPERATORS} operators" if len(self.nodes) > MOST_OPERATORS else None
 
     def _store_refusal(self, node: fx.Node, source: fx.Node) -> str | None:

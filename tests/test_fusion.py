@@ -57,6 +57,7 @@ class Tangle(nn.Module):
         torch.manual_seed(seed)
         self.seed, self.width = seed, (64, 64, 96, 40)[seed % 4]
         self.layers = nn.ModuleList(nn.Linear(self.width, self.width, bias=index % 3 > 0) for index in range(30))
+        self.doubled = nn.Linear(self.width, 2 * self.width)
         self.vector = nn.Parameter(1 + torch.randn(self.width) / 4)
 
     def forward(self, x):
@@ -74,6 +75,7 @@ class Tangle(nn.Module):
             lambda a, b: (linear(a) * 0.5).softmax(-1) + linear(a).cumsum(-2) + linear(a).flip(-1),
             lambda a, b: linear(a).relu().roll(1, -1) + linear(a).tanh().roll(2, -1),
             lambda a, b: a + linear(rms(a)),
+            lambda a, b: (halves := self.doubled(a).chunk(2, -1))[1] * functional.gelu(halves[0]),
             lambda a, b: a + linear(functional.gelu(linear(rms(a)))),
             lambda a, b: a + linear(linear(y := rms(a)).tanh() * linear(y)),
             lambda a, b: (y := functional.layer_norm(a, [self.width], self.vector, self.vector)) + linear(y),
@@ -136,6 +138,30 @@ def test_a_decoder_layer_has_four_gemms(family, options, lanes):
 def test_a_decoder_in_mixed_precisions_keeps_its_meaning(seed):
     choose = random.Random(seed).choice
     assert_agrees(unfitted(decoder("llama"), tokens(), precision=lambda _: choose(PRECISIONS)), tokens())
+
+
+def test_a_gated_pair_held_as_one_layer_is_interleaved():
+    program = unfitted(decoder("phi3", eos_token_id=1), tokens())
+    assert_agrees(program, tokens())
+    assert (gemms(program)["gate_up_proj"].lanes, gemms(program)["gate_up_proj"].stores[0].carried) == (2, 32)
+
+
+class Heads(nn.Module):
+    def __init__(self, activation):
+        super().__init__()
+        self.activation, self.mean, self.spread = activation, nn.Linear(32, 5), nn.Linear(32, 7, bias=False)
+
+    def forward(self, x):
+        return self.mean(x) * 3, self.activation(self.spread(x))
+
+
+@pytest.mark.parametrize("activation, count", [(nn.Identity(), 1), (nn.Sigmoid(), 2)])
+def test_layers_merge_unless_that_would_leave_work_outside(activation, count):
+    x = torch.randn(9, 32)
+    program = unfitted(Heads(activation), x)
+    assert_agrees(program, x)
+    assert (len(gemms(program)), refused(program, "what follows them differs")) == (count, count == 2)
+    assert all(output.is_contiguous() for output in program.graph(x))
 
 
 class Rotating(nn.Module):

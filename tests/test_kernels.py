@@ -235,22 +235,23 @@ def test_every_format_and_operator_compiles_for_b200():
         assert re.search(rf"tcgen05\.mma\S*kind::{kind}\S*block_scale", binaries[format].ptx.decode())
 
 
-@pytest.mark.parametrize("target, precision", [("b300", "mxfp8"), ("dgx-spark", "nvfp4")])
-def test_the_fullest_epilogues_compile(target, precision):
-    kernels = kernels_of(
-        fused_model("crowded", torch.float32 if target == "b300" else torch.float16, precision)[0], TARGETS[target]
-    )
-    assert [len(kernel.outputs) for kernel in kernels] == [4, 1]
+@pytest.mark.parametrize(
+    "target, precision, dtype, stores", [("b300", "mxfp8", torch.float16, 4), ("dgx-spark", "nvfp4", torch.float32, 2)]
+)
+def test_the_fullest_epilogues_compile(target, precision, dtype, stores):
+    kernels = kernels_of(fused_model("crowded", dtype, precision)[0], TARGETS[target])
+    assert [len(kernel.outputs) for kernel in kernels] == [stores, 1]  # four float32 tiles overflow shared memory
     producer, _ = compile_once(kernels)
-    conversions = {"nvfp4": (b"rn.satfinite.e2m1x2", b"rn.satfinite.e4m3x2"), "mxfp8": (b"rp.ue8m0x2",)}
-    assert all(b"cvt." + conversion in producer.ptx for conversion in conversions[precision])
+    assert (b"cvt.rp.ue8m0x2" in producer.ptx) == (precision == "mxfp8")  # its scales round up
 
 
 @pytest.mark.parametrize("target, instruction", [("b200", "UTCOMMA"), ("rtx5090", "OMMA.SF")])
 def test_a_llama_layer_is_native_and_spills_nothing(target, instruction):
     kernels = kernels_of(launches.llama_3_8b(2, target).graph, TARGETS[target])[-4:-1]
     assert [(kernel.lanes, len(kernel.outputs)) for kernel in kernels] == [(1, 3), (2, 1), (2, 1)]
-    for binary in compile_once(kernels):
+    binaries = compile_once(kernels)
+    assert [b"cvt.rn.satfinite.e2m1x2" in binary.ptx for binary in binaries] == [True, False, True]
+    for binary in binaries:
         assert (binary.facts["instructions"], binary.facts["spilled_bytes"]) == ([instruction], 0)
 
 
@@ -382,7 +383,7 @@ def test_a_wrong_quantized_store_is_caught(imitation_gpu, monkeypatch):
                 scales.view(torch.uint8)[:, 0] += 8
 
     monkeypatch.setattr(library, "launch", faulty)
-    graph, x = fused_model("crowded")
+    graph, x = fused_model("crowded", torch.float16)
     with pytest.raises(Error, match=r"differs from the reference .* layer 'first'"):
         launching(graph, CPU)(x)
 
