@@ -1,4 +1,4 @@
-"""From a fused graph to Blackwell kernels. The kernel library is imported only when a kernel is built or launched."""
+"""From a fused graph to GPU kernels. The kernel libraries are imported only when a kernel is built or launched."""
 
 from fp4c.codegen.emit import emit_kernels
 from fp4c.codegen.runtime import launching

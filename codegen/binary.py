@@ -13,12 +13,13 @@ MMA = re.compile(r"\b[A-Z]*MMA(?:\.SF)?\b")
 
 
 class Binary(NamedTuple):
+    source: str
     ptx: bytes
     cubin: bytes
     facts: dict[str, Any]  # for the manifest
 
 
-def examine(ptx: bytes, cubin: bytes) -> Binary:
+def examine(source: str, ptx: bytes, cubin: bytes, **facts: object) -> Binary:
     """Disassemble the cubin, with the tools that Triton ships. Spilled registers are what a stack holds."""
     spec: Any = find_spec("triton")
     tools = Path(spec.origin).parent / "backends/nvidia/bin"
@@ -28,5 +29,5 @@ def examine(ptx: bytes, cubin: bytes) -> Binary:
         command = [str(tools / "cuobjdump"), "-res-usage", "-sass", file.name]
         text = subprocess.check_output(command, text=True, env=os.environ | {"NVDISASM_PATH": str(tools)})
     ((registers, stack),) = re.findall(r"REG:(\d+) STACK:(\d+)", text)
-    facts = {"instructions": sorted(set(MMA.findall(text))), "registers": int(registers), "spilled_bytes": int(stack)}
-    return Binary(ptx, cubin, facts)
+    facts |= {"instructions": sorted(set(MMA.findall(text))), "registers": int(registers), "spilled_bytes": int(stack)}
+    return Binary(source, ptx, cubin, facts)

@@ -23,11 +23,11 @@ FOREIGN_SETTINGS = ("CUTE_DSL_", "QUACK_", "TRITON_")  # would change a cubin be
 def build(jobs: Sequence[Job], target: Target) -> list[Binary]:
     """Each job's binary, from the cache. What is not there yet is compiled first, on every core."""
     folder = cache.default_folder()
-    if missing := [job for job in jobs if cache.read(folder, _key(job)) is None]:
+    if missing := [job for job in jobs if cache.read(folder, cache.key(job)) is None]:
         count = min(len(missing), _cores(), MOST_CHILDREN)
         with ThreadPoolExecutor(count) as pool:
             list(pool.map(lambda index: _run_child(missing[index::count], target, folder), range(count)))
-    binaries = [binary for job in jobs if (binary := cache.read(folder, _key(job)))]
+    binaries = [binary for job in jobs if (binary := cache.read(folder, cache.key(job)))]
     if len(binaries) < len(jobs):
         raise Error(f"Kernels vanished from {folder} while they were being built. Build them again.")
     return binaries
@@ -36,11 +36,7 @@ def build(jobs: Sequence[Job], target: Target) -> list[Binary]:
 def compile_here(jobs: Sequence[Job], dump: Path, folder: Path) -> None:
     """The child's side of `build`."""
     for job in jobs:
-        cache.write(folder, _key(job), job.compile(dump))
-
-
-def _key(job: Job) -> str:
-    return cache.key(job, job.source)
+        cache.write(folder, cache.key(job), job.compile(dump))
 
 
 def _cores() -> int:
@@ -55,13 +51,13 @@ def _run_child(jobs: Sequence[Job], target: Target, folder: Path) -> None:
             [sys.executable, "-W", "ignore", "-c", CHILD],
             input=pickle.dumps((jobs, dump, folder)),
             cwd=dump,
-            env=inherited | library.offline_environment(target, dump),
+            env=inherited | library.offline_environment(target, dump) | {"TRITON_CACHE_DIR": str(dump / "triton")},
             capture_output=True,
         )
     if child.returncode:
-        failed = next((job for job in jobs if cache.read(folder, _key(job)) is None), jobs[-1])
+        failed = next((job for job in jobs if cache.read(folder, cache.key(job)) is None), jobs[-1])
         output = "\n".join(child.stderr.decode(errors="replace").strip().splitlines()[-10:])
         raise Error(
-            f"Kernel {failed.kernel.name} did not compile for {target.arch} (exit status {child.returncode}). "
-            f"Check that the kernels extra is installed at its pinned versions. The compiler said:\n{output}"
+            f"Kernel {failed.name} did not compile for {target.arch} (exit status {child.returncode}). "
+            f"Check that the kernel extras are installed at their pinned versions. The compiler said:\n{output}"
         )

@@ -19,16 +19,17 @@ def default_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve() / "fp4c" / "kernels"
 
 
-def key(*description: object) -> str:
-    """Of the description, the tools' versions, and all of fp4c's code that a kernel imports or that compiles one."""
-    return hashlib.sha256(repr((description, _toolchain())).encode()).hexdigest()
+def key(job: object) -> str:
+    """Of a job, the tools' versions, and all of fp4c's code that a kernel imports or that compiles one."""
+    return hashlib.sha256(repr((job, _toolchain())).encode()).hexdigest()
 
 
 def read(folder: Path, key: str) -> Binary | None:
     """None for an entry that is missing, or fails its checksum."""
     try:
         with zipfile.ZipFile(folder / f"{key}.zip") as entry:
-            return Binary(entry.read("ptx"), entry.read("cubin"), json.loads(entry.read("facts")))
+            source, ptx, cubin, facts = map(entry.read, Binary._fields)
+        return Binary(source.decode(), ptx, cubin, json.loads(facts))
     except (OSError, EOFError, KeyError, zipfile.BadZipFile):
         return None
 

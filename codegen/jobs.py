@@ -1,60 +1,171 @@
-"""What to compile for each kernel, and how. `compile` runs in a process that `build` has set up for one target."""
+"""What to compile for a fused graph. A job's `compile` runs in a process that `build` has set up for its target.
 
+Triton and the CuTe DSL are imported only there, so a job that is in the cache needs neither.
+"""
+
+import hashlib
+import inspect
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, get_args
 
 import torch
+from torch import Tensor, fx
 
 from fp4c.codegen import library
-from fp4c.codegen.arguments import Matrix, allocate, launch_arguments, lay_out, weight_matrix
+from fp4c.codegen.arguments import ENCODINGS, Matrix, allocate, launch_arguments, lay_out, weight_matrix
 from fp4c.codegen.binary import Binary, examine
-from fp4c.codegen.kernel import Kernel
+from fp4c.codegen.kernel import Kernel, find_kernels
 from fp4c.codegen.source import source
 from fp4c.codegen.tiling import Tiling, Use, candidates
 from fp4c.formats import FORMATS
-from fp4c.quantizer import quantize
+from fp4c.fused import Norm, NormQuantizer, NormResult
+from fp4c.graph import args_of, held
+from fp4c.operators import InputQuantizer
+from fp4c.quantizer import quantize, round_blocks
+from fp4c.targets import Target
 
 # The block-scaled instruction, by major compute capability, for 4-bit elements and for wider ones.
 NATIVE = {10: ("UTCOMMA", "UTCQMMA"), 12: ("OMMA.SF", "QMMA.SF")}
+TYPICAL_ROWS = {"prefill": 2048, "decode": 8}  # Triton's tiles are chosen for a number of rows, and serve any
 
 
 @dataclass(frozen=True)
 class CuteJob:
+    """A block-scaled GEMM. No size is compiled in."""
+
     kernel: Kernel
     use: Use
 
     @property
-    def source(self) -> str:
-        return source(self.kernel)
+    def name(self) -> str:
+        return self.kernel.name
 
     def compile(self, dump: Path) -> Binary:
-        """With the first tiling that spills no registers, or else the one that spills least."""
-        tried = []
-        for tiling in candidates(self.kernel, self.use):
-            tried.append(self._compile(tiling, dump))
-            if not tried[-1].facts["spilled_bytes"]:
-                break
-        return min(tried, key=lambda binary: binary.facts["spilled_bytes"])
+        return _least_spilling(self._compile(tiling, dump) for tiling in candidates(self.kernel, self.use))
 
     def _compile(self, tiling: Tiling, dump: Path) -> Binary:
-        kernel = self.kernel
-        # No size is compiled in. K needs padding and M == N, so that the library validates an awkward launch.
-        size, width = 64, 64 // kernel.lanes
-        ones = quantize(torch.ones(size, 37), kernel.format)
+        # K needs padding and M == N, so that the library validates an awkward launch.
+        kernel, ones = self.kernel, quantize(torch.ones(64, 37), self.kernel.format)
         x, weight = Matrix.of(ones), weight_matrix(kernel, ones)
-        shapes = {"scalar": (), "channel": (width,), "token": (size, 1), "sum": (size, 3), "tile": (size, width)}
-        operands = [
-            lay_out(kernel, operand, torch.ones(shapes.get(operand.kind, (size, operand.period))), [size])
-            for operand in kernel.operands
-        ]
+        examples = zip(kernel.operands, _example_operands(kernel, 64, 64, "cpu"), strict=True)
+        operands = [lay_out(kernel, operand, tensor, [64]) for operand, tensor in examples]
         outputs = allocate(kernel, tiling, x, weight, carried=32)
         library.compile_offline(kernel, launch_arguments(kernel, tiling, x, weight, operands, outputs))
         ptx, cubin = (_take(dump, suffix) for suffix in (".ptx", ".cubin"))
-        binary = examine(ptx.rstrip(b"\0"), cubin)  # the PTX is dumped as a C string
+        binary = examine(source(kernel), ptx.rstrip(b"\0"), cubin, tiling=tiling._asdict())  # dumped as a C string
         native = NATIVE[kernel.target.capability[0]][FORMATS[kernel.format].element.bits > 4]
         if native not in binary.facts["instructions"] or b"block_scale" not in ptx:
             raise RuntimeError(f"The cubin lacks {native}, the block-scaled instruction.")
-        return binary._replace(facts={"tiling": tiling._asdict(), **binary.facts})
+        return binary
+
+
+@dataclass(frozen=True)
+class TritonJob:
+    """A GEMM with a 16-bit input, or with one scale a row. Its tiles depend on the weight's shape."""
+
+    kernel: Kernel
+    use: Use
+    shape: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        return f"{self.kernel.name}_{self.shape[0]}x{self.shape[1]}"
+
+    def compile(self, dump: Path) -> Binary:
+        from fp4c.codegen import triton_configs, triton_epilogue, triton_gemm, triton_launch, triton_quantize
+
+        kernel, rows, (columns, width) = self.kernel, TYPICAL_ROWS[self.use], self.shape
+        packed = round_blocks(torch.empty(self.shape, device="meta"), FORMATS[kernel.format], torch.ones(())).pack()
+        x: Any = torch.empty(rows, width, dtype=kernel.input, device="meta")
+        if not kernel.input:
+            quantizer = InputQuantizer(packed.format, (), packed.tensor_scale)
+            _, (x,) = triton_quantize.quantize_launch(quantizer, kernel.target, x)
+        inputs = x, triton_gemm.Weight.of(packed), _example_operands(kernel, rows, columns, "meta")
+        configs = triton_configs.candidates(kernel, rows, columns, width, triton_launch.processors(torch.device("cpu")))
+        text = triton_epilogue.source(kernel)
+        return _least_spilling(
+            _from_triton(text, triton_gemm.gemm_launch(kernel, *inputs, config)[0], tiling=config._asdict())
+            for config in configs
+        )
+
+
+@dataclass(frozen=True)
+class QuantizeJob:
+    """A `NormQuantizer` or an `InputQuantizer`, less the values of its tensors."""
+
+    target: Target
+    format: str
+    peaks: tuple[float, ...]
+    carried: int
+    norm: Norm | None
+    results: tuple[NormResult, ...]
+    tensors: tuple[tuple[str, int, torch.dtype], ...]  # the name, width and dtype of each input and term
+    use = "any"
+
+    @staticmethod
+    def of(node: fx.Node, module: NormQuantizer | InputQuantizer, target: Target) -> "QuantizeJob":
+        module = module if isinstance(module, NormQuantizer) else NormQuantizer(module, None, 0.0)
+        tensors = {name: each.meta["type"] for name, each in zip(("x", "factor"), args_of(node), strict=False)}
+        tensors |= {name.removeprefix("quantizer."): term for name, term in module.named_buffers() if term.ndim}
+        described = tuple((name, int(each.shape[-1]), each.dtype) for name, each in tensors.items())
+        rule = module.quantizer
+        return QuantizeJob(target, rule.format.name, rule.peaks, rule.carried, module.norm, module.results, described)
+
+    @property
+    def name(self) -> str:
+        return f"{self.format}_quantize_{hashlib.sha256(repr(self).encode()).hexdigest()[:12]}"
+
+    def compile(self, dump: Path) -> Binary:
+        from fp4c.codegen import triton_quantize
+
+        tensors = {name: torch.empty(width, dtype=dtype) for name, width, dtype in self.tensors}
+        terms = {name: tensors.get(name) for name in ("channels", "mean", "balance")}
+        quantizer = InputQuantizer(FORMATS[self.format], self.peaks, torch.ones(()), **terms, carried=self.carried)
+        module = NormQuantizer(quantizer, self.norm, 0.0, tensors.get("weight"), tensors.get("bias"), self.results)
+        padding = {"row_bytes": ENCODINGS[self.format].row_bytes} if self.format in ENCODINGS else {}
+        launch, _ = triton_quantize.quantize_launch(module, self.target, tensors["x"], tensors.get("factor"), **padding)
+        return _from_triton(inspect.getsource(triton_quantize), launch)
+
+
+Job = CuteJob | TritonJob | QuantizeJob
+
+
+def find_jobs(graph: fx.GraphModule, target: Target) -> dict[fx.Node, list[Job]]:
+    """Each node that launches a kernel, in order, with that kernel's job for each use."""
+    gemms, found = find_kernels(graph, target), dict[fx.Node, list[Job]]()
+    for node in graph.graph.nodes:
+        if node in gemms:
+            gemm, kernel = gemms[node]
+            found[node] = [
+                CuteJob(kernel, use) if kernel.is_block_scaled else TritonJob(kernel, use, tuple(gemm.weight.shape))
+                for use in get_args(Use)
+            ]
+        elif isinstance(module := held(graph, node), NormQuantizer | InputQuantizer):
+            found[node] = [QuantizeJob.of(node, module, target)]
+    return found
+
+
+def _least_spilling(binaries: Iterable[Binary]) -> Binary:
+    """The first that spills no registers, or else the one that spills least."""
+    tried = []
+    for binary in binaries:
+        if not binary.facts["spilled_bytes"]:
+            return binary
+        tried.append(binary)
+    return min(tried, key=lambda binary: binary.facts["spilled_bytes"])
+
+
+def _example_operands(kernel: Kernel, rows: int, columns: int, device: str) -> list[Tensor]:
+    width = columns // kernel.lanes
+    shapes = {"scalar": (), "channel": (width,), "token": (rows, 1), "sum": (rows, 3), "tile": (rows, width)}
+    return [torch.empty(shapes.get(each.kind, (rows, each.period)), device=device) for each in kernel.operands]
+
+
+def _from_triton(text: str, launch: Any, **facts: object) -> Binary:
+    compiled = launch.compile().asm
+    return examine(text, compiled["ptx"].encode(), compiled["cubin"], **facts)
 
 
 def _take(folder: Path, suffix: str) -> bytes:
@@ -62,6 +173,3 @@ def _take(folder: Path, suffix: str) -> bytes:
     content = file.read_bytes()
     file.unlink()
     return content
-
-
-Job = CuteJob

@@ -146,7 +146,7 @@ class Compiled(nn.Module):
         return evaluate(original, run, data, self.report, tolerance, self._options.metric)
 
     def emit_kernels(self, folder: str | os.PathLike[str]) -> Path:
-        """Write CuTe DSL source, PTX and a cubin for each distinct fused GEMM. Returns the manifest's path."""
+        """Write source, PTX and cubins for each distinct kernel. Returns the manifest's path."""
         return codegen.emit_kernels(self._first().fused, self._options.target, Path(folder))
 
     def export_onnx(self, path: str | os.PathLike[str]) -> Path:

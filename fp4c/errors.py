@@ -9,6 +9,7 @@ T = TypeVar("T")
 EXTRAS = {
     "huggingface": ("transformers",),
     "onnx": ("onnx", "onnx_ir", "onnxruntime", "onnxscript"),
+    "triton": ("triton",),
     "kernels": ("nvidia_cutlass_dsl", "quack", "triton"),
 }
 

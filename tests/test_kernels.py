@@ -20,6 +20,7 @@ import torch
 from torch import fx, nn
 from unfitted import unfitted
 
+import fp4c
 from fp4c.codegen import build, cache, device, emit, emit_kernels, launching, library, runtime
 from fp4c.codegen.arguments import ENCODINGS
 from fp4c.codegen.binary import Binary
@@ -90,6 +91,7 @@ def graph_of(*gemms):
     """A fused graph of (x, scalar, channel, tile) that returns each GEMM's output."""
     graph, modules, outputs = fx.Graph(), {}, []
     x, *operands = (graph.placeholder(name) for name in ("x", *KINDS))
+    x.meta["type"] = TensorType((gemms[0].weight.shape[1],), torch.float32)
     for operand in operands:
         operand.meta["type"] = TensorType((), gemms[0].stores[0])
     for index, gemm in enumerate(gemms):
@@ -161,8 +163,8 @@ def builds(monkeypatch):
     recorded = []
 
     def record(jobs, target):
-        recorded.extend(dict.fromkeys(job.kernel for job in jobs))
-        return [Binary(b"", b"", {})] * len(jobs)
+        recorded.extend(job.kernel for job in jobs if job.use == "decode")
+        return [Binary(source(job.kernel) if job.use != "any" else "", b"", b"", {}) for job in jobs]
 
     monkeypatch.setattr(emit, "build", record)
     return recorded
@@ -260,12 +262,13 @@ def test_emitted_files_come_from_the_cache_the_second_time(tmp_path, monkeypatch
     manifest = json.loads(emit_kernels(graph, B200, tmp_path / "cold").read_text())
     assert before == (Path.cwd(), dict(os.environ))
     assert (manifest["arch"], manifest["status"]) == ("sm_100a", "compiled, not launched")
-    ((prefill, decode),) = (kernel["builds"].values() for kernel in manifest["kernels"].values())
+    (quantizer,), (prefill, decode) = (kernel["builds"].values() for kernel in manifest["kernels"].values())
+    assert [build["spilled_bytes"] for build in (quantizer, prefill, decode)] == [0, 0, 0]
     assert (prefill["tiling"]["split_k"], decode["tiling"]["split_k"], decode["instructions"]) == (1, 2, ["UTCOMMA"])
     monkeypatch.setattr(build, "CHILD", "raise SystemExit('compiled again')")
     emit_kernels(graph, B200, tmp_path / "warm")
     cold, warm = ({f.name: f.read_bytes() for f in (tmp_path / name).iterdir()} for name in ("cold", "warm"))
-    assert cold == warm and len(cold) == 6 and cold[decode["cubin"]].startswith(b"\x7fELF")
+    assert cold == warm and len(cold) == 9 and cold[decode["cubin"]].startswith(b"\x7fELF")
     for other, target in ((graph, TARGETS["b300"]), (graph_of(layer(dtype=torch.bfloat16)), B200)):
         with pytest.raises(Error, match="compiled again"):
             emit_kernels(other, target, tmp_path / "other")
@@ -277,10 +280,10 @@ def test_emitted_files_come_from_the_cache_the_second_time(tmp_path, monkeypatch
 def test_the_cache_survives_racing_writers_kills_and_damage(tmp_path):
     def write_for_ever(byte):
         while True:
-            cache.write(tmp_path, "key", Binary(byte * 300_000, byte * 300_000, {}))
+            cache.write(tmp_path, "key", Binary("", byte * 300_000, byte * 300_000, {}))
 
     writers = [multiprocessing.get_context("fork").Process(target=write_for_ever, args=[b]) for b in (b"a", b"b")]
-    cache.write(tmp_path, "key", Binary(b"", b"", {}))
+    cache.write(tmp_path, "key", Binary("", b"", b"", {}))
     seen, deadline = set(), time.monotonic() + 30
     try:
         for writer in writers:
@@ -305,7 +308,7 @@ def test_layers_that_compute_the_same_thing_share_a_kernel(tmp_path, builds):
     same = [layer(), layer(calls=swapped, n=64, k=128, name="other")]
     different = [layer("mxfp4"), layer(dtype=torch.float16), layer(calls=[SCALE])]
     different += [layer(calls=[(aten.mul.Scalar, (X, factor), {})]) for factor in (2, 3)]
-    nodes = json.loads(emit_kernels(graph_of(*same, *different), B200, tmp_path).read_text())["nodes"]
+    nodes = json.loads(emit_kernels(graph_of(*same, *different), B200, tmp_path).read_text())["nodes"][1::2]
     names = [kernel.name for kernel in builds]
     assert [node["kernel"] for node in nodes] == [names[0], *names] and len(set(names)) == 6
     assert [nodes[1][key] for key in ("node", "layer", "N", "K", "input")] == ["gemm1", "other", 64, 128, "quantizer1"]
@@ -315,27 +318,48 @@ def test_layers_that_compute_the_same_thing_share_a_kernel(tmp_path, builds):
 def test_layer_names_reach_only_the_manifest(tmp_path, builds):
     names = ["plain", '"""\nraise SystemExit\n"""', "../../outside", "{kernel}\0\ud800" + "é" * 300]
     manifest = emit_kernels(graph_of(*(layer(name=name) for name in names)), B200, tmp_path / "a" / "b")
-    assert [node["layer"] for node in json.loads(manifest.read_text())["nodes"]] == names
-    assert {file.name for file in tmp_path.rglob("*") if file.is_file()} == {"manifest.json"} | {
-        builds[0].name + end for end in (".py", ".prefill.ptx", ".prefill.cubin", ".decode.ptx", ".decode.cubin")
-    }
+    assert [node["layer"] for node in json.loads(manifest.read_text())["nodes"][1::2]] == names
+    files = [file.relative_to(manifest.parent) for file in tmp_path.rglob("*") if file.is_file() and file != manifest]
+    assert len(files) == 8 and all(re.fullmatch(r"nvfp4_(gemm|quantize)_[0-9a-f]{12}[.a-z]+", str(f)) for f in files)
     assert (manifest.parent / f"{builds[0].name}.py").read_text() == source(kernel_of(layer()))
 
 
 def test_a_failed_build_names_its_kernel_and_writes_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr("fp4c.codegen.build.CHILD", "raise SystemExit('out of registers')")
     (tmp_path / "manifest.json").write_text("earlier")
-    with pytest.raises(Error, match=rf"(?s){kernel_of(layer()).name} did not compile.*out of registers"):
+    with pytest.raises(Error, match=r"(?s)nvfp4_quantize_\w+ did not compile.*out of registers"):
         emit_kernels(graph_of(layer()), B200, tmp_path)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]
 
 
-def test_without_the_extra_codegen_imports_and_says_what_to_install(tmp_path):
-    script = (
-        "import sys; sys.modules.update(quack=None, cutlass=None); import fp4c.codegen as c; c.emit_kernels(0, 0, 0)"
+def test_without_the_dsl_hopper_builds_and_blackwell_says_what_to_install(tmp_path):
+    for package in ("quack", "cutlass"):  # for the compiling process too
+        (tmp_path / f"{package}.py").write_text("raise ImportError")
+    script = """
+import sys, torch, fp4c
+sys.modules.update(nvidia_cutlass_dsl=None)
+for target in "h100", "b200":
+    model, data = torch.nn.Sequential(torch.nn.Linear(64, 64)), list(torch.randn(4, 16, 64))
+    fp4c.compile(model, data, target=target, tolerance=None, effort="fast").emit_kernels(target)
+"""
+    path = os.pathsep.join([str(tmp_path), str(Path(fp4c.__file__).parent.parent)])
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": path}, "capture_output": True, "text": True}
+    assert (
+        "Building kernels needs nvidia_cutlass_dsl" in subprocess.run([sys.executable, "-c", script], **options).stderr
     )
-    run = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
-    assert "Building kernels needs quack" in run.stderr
+    ((prefill, decode),) = (
+        kernel["builds"].values()
+        for kernel in json.loads((tmp_path / "h100/manifest.json").read_text())["kernels"].values()
+    )
+    assert (prefill["instructions"], decode["instructions"]) == (["HGMMA"], ["HMMA"])
+
+
+def test_an_8_bit_model_gets_its_quantizers_and_gemms(tmp_path):
+    graph, _ = fused_model("crowded", torch.bfloat16, "int8", "a100")
+    manifest = json.loads(emit_kernels(graph, TARGETS["a100"], tmp_path).read_text())
+    assert [node.get("layer") or node["norm"] for node in manifest["nodes"]] == ["rms", "first", "rms", "gate+up"]
+    builds = manifest["kernels"][manifest["nodes"][-1]["kernel"]]["builds"]
+    assert [build["instructions"] for build in builds.values()] == [["IMMA"]] * 2
 
 
 @pytest.mark.parametrize("format", list(ENCODINGS))
