@@ -22,19 +22,7 @@ _async_load = (
 
 
 @triton.jit
-def _finish(
-    acc,
-    operands,
-    token,
-    column,
-    M,
-    N,
-    split,
-    tensors,
-    INDICES: tl.constexpr,
-    EPILOGUE: tl.constexpr,
-    SPLITS: tl.constexpr,
-):
+def _meet(acc, token, M, split, INDICES: tl.constexpr, SPLITS: tl.constexpr):
     """Programs that share a tile each leave their part. The last to arrive adds all of them, always in one order."""
     is_last = True
     if SPLITS > 1:
@@ -51,13 +39,24 @@ def _finish(
             acc = tl.load(parts, wanted, cache_modifier=".cg")
             for part in tl.static_range(1, SPLITS):
                 acc += tl.load(parts + part * size, wanted, cache_modifier=".cg")
-    if is_last:
-        EPILOGUE(acc.to(tl.float32), operands, token, column, M, N, tensors, INDICES)
+    return acc, is_last
 
 
 @triton.jit
 def _indices(tile):
     return tl.arange(0, tile.shape[0])[:, None], tl.arange(0, tile.shape[1])[None, :]
+
+
+@triton.jit
+def _finish(acc, token, column, M, N, tensors, OPERANDS: tl.constexpr, EPILOGUE: tl.constexpr):
+    """32 tokens at a time, so that the epilogue's values fit in registers beside the accumulator."""
+    if acc.shape[0] > 32:
+        first, second = acc.reshape(2, acc.shape[0] // 2, acc.shape[1]).permute(1, 2, 0).split()
+        _finish(first, token, column, M, N, tensors, OPERANDS, EPILOGUE)
+        _finish(second, token + first.shape[0], column, M, N, tensors, OPERANDS, EPILOGUE)
+    else:
+        operands = OPERANDS(acc, token, column, M, N, tensors, _indices)
+        EPILOGUE(acc.to(tl.float32), operands, token, column, M, N, tensors, _indices)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -108,9 +107,9 @@ def tiled_gemm(
     if scales is not None:
         acc = acc.reshape(COLUMNS // 16, 2, 8, TOKENS).permute(0, 2, 1, 3).reshape(COLUMNS, TOKENS)
         acc *= gain(x.dtype.element_ty)
-    acc = acc.T
-    operands = OPERANDS(acc, token, column, M, N, tensors, _indices)
-    _finish(acc, operands, token, column, M, N, split, tensors, _indices, EPILOGUE, SPLITS)
+    acc, is_last = _meet(acc.T, token, M, split, _indices, SPLITS)
+    if is_last:
+        _finish(acc, token, column, M, N, tensors, OPERANDS, EPILOGUE)
 
 
 @gluon.constexpr_function
@@ -242,4 +241,6 @@ def staged_gemm(
 
     acc = acc.reshape(SLICES, ROWS, 2, 8, TOKENS).permute(0, 4, 1, 3, 2).reshape(SLICES, TOKENS, COLUMNS)
     result = gl.sum(gl.convert_layout(acc, SUMS), 0) * gain(x.dtype.element_ty)
-    _finish(result, operands, token, column, M, N, split, tensors, _laid_out_indices, EPILOGUE, SPLITS)
+    result, is_last = _meet(result, token, M, split, _laid_out_indices, SPLITS)
+    if is_last:
+        EPILOGUE(result, operands, token, column, M, N, tensors, _laid_out_indices)
