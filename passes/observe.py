@@ -1,12 +1,13 @@
 """Gather each group's statistics, from one forward and one backward pass over the data."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from fp4c.calls import Call
 from fp4c.errors import Error
 from fp4c.execution import Run, Schedule
 from fp4c.fitting.groups import Group
+from fp4c.fitting.opaque import Bridging, gradients
 from fp4c.fitting.transform import is_transformed
 from fp4c.graph import data_users
 from fp4c.log import Record, progress
@@ -17,43 +18,60 @@ from fp4c.passes.program import Program
 
 SPREAD = 8  # how far a row's growth may be from the usual, either way, for its norm to be split
 
-Growth = dict[Group, list[Tensor]]  # for each batch, each row's size over its size at the previous norm
-
 
 def observe(program: Program, log: Record) -> None:
-    schedule, growth = Schedule(program.canonical), Growth({group: [] for group in _splittable(program)})
-    unreached = [_observe(program, schedule, call, growth) for call in progress(program.data.fitting, "observe")]
-    log.did(f"weighed the positions and channels of {len(program.groups)} groups on {len(unreached)} batches")
-    for name in sorted(set().union(*unreached)):
+    schedule, splittable = Schedule(program.canonical), _splittable(program)
+    growth: dict[Group, list[Tensor]] = {group: [] for group in splittable}  # a row's size over that at the last norm
+    opaque: dict[fx.Node, bool] | None = None
+    unreached = set[str]()
+    for call in progress(program.data.fitting, "observe"):
+        seen, factors = _observe(program, schedule, call, opaque)
+        if opaque is None and not all(_is_usable(gradient) for _, gradient in seen.values()):
+            seen, factors = _observe(program, schedule, call, opaque := {})
+        for group, (x, gradient) in seen.items():
+            if not _is_usable(gradient):
+                gradient = _local_gradient(group, call, x)
+                unreached.add(group.name)
+            group.statistics.add(x, gradient)
+        for group, earlier in splittable.items():
+            growth[group].append(group.statistics.rows(-1, factors[earlier] / factors[group.source]))
+    log.did(
+        f"weighed the positions and channels of {len(program.groups)} groups on {len(program.data.fitting)} batches"
+    )
+    for target in sorted({str(node.target) for node, is_opaque in (opaque or {}).items() if is_opaque}):
+        log.note(f"{target} passes no gradient, so its effect was measured by nudging its inputs")
+    for name in sorted(unreached):
         log.note("no gradient reaches it from the output, so it is judged by the error in its own output", name)
     for group, batches in growth.items():
         ratios = torch.cat(batches)
         usual = ratios.median()
-        if usual / SPREAD <= ratios.min() and ratios.max() <= usual * SPREAD and usual > 0:
+        if usual > 0 and usual / SPREAD <= ratios.min() and ratios.max() <= usual * SPREAD:
             group.growth = usual.item()
         else:
             log.declined("its RMSNorm stays whole: some rows grow or shrink far more than others before it", group.name)
 
 
-def _splittable(program: Program) -> list[Group]:
-    """The groups that alone read an RMSNorm of the residual stream, just after a layer has added to it."""
+def _splittable(program: Program) -> dict[Group, fx.Node]:
+    """The groups that alone read an RMSNorm of the residual stream, just after a layer; each with the norm before."""
     options, narrowest = program.options, program.options.ladder[0]
     if not (options.effort.split_norms and narrowest.rounds_input and narrowest.format.block):
-        return []
+        return {}
     writers = {group.nodes[0] for group in program.groups if group.residual}
-    return [
-        group
+    return {
+        group: found[0]
         for group in program.groups
         if (found := previous_norm(group.source))
         and found[1] in writers
         and set(data_users(group.source)) == set(group.nodes)
         and is_transformed(group, options)
-    ]
+    }
 
 
 @torch.enable_grad()
-def _observe(program: Program, schedule: Schedule, call: Call, growth: Growth) -> set[str]:
-    """Add one batch to every group's statistics. Returns the names of the groups that no gradient reached."""
+def _observe(
+    program: Program, schedule: Schedule, call: Call, opaque: dict[fx.Node, bool] | None
+) -> tuple[dict[Group, tuple[Tensor, Tensor]], dict[fx.Node, Tensor]]:
+    """Each group's input with its gradient, and the factor by which each RMSNorm scaled its rows."""
     groups = {layer: group for group in program.groups for layer in group.layers.values()}
     inputs: dict[Group, Tensor] = {}
 
@@ -64,36 +82,26 @@ def _observe(program: Program, schedule: Schedule, call: Call, growth: Growth) -
             x = inputs[group]
         return layer.roughly(x)
 
-    run, factors = Run(schedule, call.tensors, tapped), {}
+    run = Run(schedule, call.tensors, tapped) if opaque is None else Bridging(schedule, call.tensors, tapped, opaque)
+    factors = {}
     with call.blamed():
-        for norm in filter(is_rms_norm, schedule.nodes if growth else ()):
+        for norm in filter(is_rms_norm, schedule.nodes):
             stream, _, epsilon = terms(norm)
             factors[norm] = inverse_rms(run.until(norm).values[stream].detach(), epsilon)
         outputs = run.finish()
     if any(call.rows(output).sum().isnan() for output in outputs):
         raise Error(f"The original model gives NaN on a batch ({call}). Check its weights and the data.")
-    probe = program.metric.probe(call, outputs)
-    try:
-        gradients = torch.autograd.grad(probe, list(inputs.values()), materialize_grads=True)
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError:  # an operator on the way has no derivative
-        gradients = tuple(map(torch.zeros_like, inputs.values()))
-    unreached = set()
-    with torch.no_grad():
-        for (group, x), gradient in zip(inputs.items(), gradients, strict=True):
-            if not (gradient.any() and gradient.isfinite().all()):
-                gradient = _local_gradient(group, call, x)
-                unreached.add(group.name)
-            group.statistics.add(x, gradient)
-            if group in growth and (found := previous_norm(group.source)):
-                growth[group].append(group.statistics.rows(-1, factors[found[0]] / factors[group.source]))
-    return unreached
+    found = gradients(program.metric.probe(call, outputs), list(inputs.values()))
+    return {group: (x.detach(), gradient) for (group, x), gradient in zip(inputs.items(), found, strict=True)}, factors
+
+
+def _is_usable(gradient: Tensor) -> bool:
+    return bool(0 < gradient.abs().max() < torch.inf)
 
 
 def _local_gradient(group: Group, call: Call, x: Tensor) -> Tensor:
     """As if the group's own output were the model's."""
     weight, real = group.joined_weight().float(), call.real(x)
     size = linear(call.rows(x).float(), weight).norm()
-    gradient = (weight.norm(dim=0) / torch.where(size > 0, size, torch.inf)).expand_as(x)
+    gradient = weight.norm(dim=0) / torch.where(size > 0, size, torch.inf) * torch.randn_like(x).sign()
     return gradient if real is None else gradient * real.view(*x.shape[:-1], 1)

@@ -22,24 +22,6 @@ def fast(model, data, **options):
     return fp4c.compile(model, data, **{"tolerance": None, "effort": "fast"} | options)
 
 
-@pytest.fixture
-def program(monkeypatch):
-    """Compiles a model, and returns the program as the analysis passes left it."""
-
-    def run(model, data, **options):
-        seen = []
-
-        def spy(program, log):
-            seen.append(program)
-
-        monkeypatch.setattr(pipeline, "ANALYSIS", [*pipeline.ANALYSIS, spy])
-        monkeypatch.setattr("fp4c.source.Source.release", lambda *_: None)
-        fast(model, data, **options)
-        return seen[0]
-
-    return run
-
-
 class Random(nn.Module):
     """A seeded tangle of products, written in every way, and of elementwise and other operators."""
 
