@@ -21,7 +21,7 @@ PEER = HERE.parent / ".venv-peer"
 PEER_PACKAGES = ["torch==2.13.0", "llmcompressor==0.15.0"]
 
 FAST = EFFORTS["fast"]
-TECHNIQUES = "weigh_positions centre balance carry search_input_scales search_weight_scales compensate unbias"
+TECHNIQUES = "weigh_positions centre balance carry reorder split_norms search_input_scales search_weight_scales compensate unbias"
 TABLES: dict[str, dict[str, dict[str, Any]]] = {
     "efforts": {
         **{effort: {"effort": effort} for effort in EFFORTS},

@@ -8,7 +8,7 @@ from fp4c.fitting.statistics import Statistics
 from fp4c.formats import Format
 from fp4c.operators import InputQuantizer
 
-COMPENSATED = 0.4  # the share of plain rounding's damage that is left once the weights are fitted
+COMPENSATED = 0.5  # the share of plain rounding's damage that is left once the weights are fitted
 
 
 def estimate_damage(statistics: Statistics, format: Format, quantizer: InputQuantizer | None) -> tuple[float, float]:
