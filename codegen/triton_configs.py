@@ -23,7 +23,6 @@ class Config(NamedTuple):
     stages: int  # steps in shared memory at once
     splits: int = 1  # programs that share K
     slices: int = 0  # warps that share a step, in `staged_gemm`; 0 asks for `tiled_gemm`
-    skip: int = 0
 
 
 def candidates(kernel: Kernel, M: int, N: int, K: int, processors: int) -> list[Config]:
@@ -54,12 +53,11 @@ def _tiles(kernel: Kernel, M: int) -> Sequence[tuple[Config, float]]:
         return [(Config(8, 32, 256, 4, 6, slices=4), 3), (Config(8, 32, 1024, 8, 3, slices=8), 0)]
     if M <= 32:
         return [(Config(16, 32, 256, 4, 4, slices=4), 3), (Config(16, 32, 512, 8, 4, slices=8), 0)]
-    small = [(Config(64, 128, 128, 4, 4), 1), (Config(64, 64, 128, 4, 4), 0)]
-    return (
-        small
-        if M <= 64
-        else [(Config(128, 128, 64, 4 if is_hopper else 8, 4), 1), (Config(128, 64, 128, 4, 3), 0.5), small[-1]]
-    )
+    if M <= 64:
+        return [(Config(64, 128, 128, 4, 4), 1), (Config(64, 64, 128, 4, 4), 0)]
+    largest = [(Config(256, 128, 128, 8, 3), 1.6), (Config(128, 128, 64, 4, 4), 1)]
+    smaller = [(Config(128, 64, 128, 4, 3), 0.5), (Config(64, 64, 128, 4, 4), 0)]
+    return [*(largest[M <= 128 :] if is_hopper else [(Config(128, 128, 64, 8, 4), 1)]), *smaller]
 
 
 def _fit(config: Config, kernel: Kernel) -> Config:

@@ -98,7 +98,7 @@ def gemm_launch(
         "num_warps": config.warps,
     }
     if config.slices:
-        function, own = staged_gemm, {"SLICES": config.slices, "STAGES": config.stages, "SKIP": config.skip}
+        function, own = staged_gemm, {"SLICES": config.slices, "STAGES": config.stages}
     else:
         function, own = tiled_gemm, {"HOPPER": kernel.target.capability == (9, 0), "num_stages": config.stages}
     return Launch(function, kernel.target, (tiles, config.splits), arguments | own), outputs

@@ -178,7 +178,7 @@ def _copy_weights(words, codes, values, scales, column, N, K, tile, stop):
 def staged_gemm(
     x, values, scales, split, tensors, M, N, K, OPERANDS: gl.constexpr, EPILOGUE: gl.constexpr,
     TOKENS: gl.constexpr, COLUMNS: gl.constexpr, DEPTH: gl.constexpr, SPLITS: gl.constexpr,
-    SLICES: gl.constexpr, STAGES: gl.constexpr, SKIP: gl.constexpr, OVERLAP: gl.constexpr,
+    SLICES: gl.constexpr, STAGES: gl.constexpr, OVERLAP: gl.constexpr,
 ):  # fmt: skip
     """A few tokens and NVFP4 tiles. The warps cut a step into SLICES along K, and the columns among the rest.
 
@@ -224,9 +224,8 @@ def staged_gemm(
         scale = codes.index(stage).load(_read_layout((ROWS, STEP * 32), 1, 1, GROUPS, SLICES))
         b = inputs.index(stage).load(_read_layout((TOKENS, DEPTH), 16, 8, GROUPS, SLICES))
         ahead = tile + STAGES * STEP
-        if not SKIP or ahead < stop:
-            _copy_weights(words.index(stage), codes.index(stage), values, scales, column, N, K, ahead, stop)
-            _copy(inputs.index(stage), x, token, M, K, ahead * 64, k_stop)
+        _copy_weights(words.index(stage), codes.index(stage), values, scales, column, N, K, ahead, stop)
+        _copy(inputs.index(stage), x, token, M, K, ahead * 64, k_stop)
         async_copy.commit_group()
         stage = 0 if stage == STAGES - 1 else stage + 1
 
