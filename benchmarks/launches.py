@@ -21,9 +21,10 @@ from unfitted import unfitted
 
 from fp4c.codegen import emit_kernels
 from fp4c.codegen.tiling import TILINGS
-from fp4c.formats import FORMATS
+from fp4c.formats import FORMATS, PRECISIONS
 from fp4c.fused import Gemm, quantizer_of
 from fp4c.graph import RESHAPES, args_of, held
+from fp4c.operators import narrow
 from fp4c.passes.program import Program
 from fp4c.targets import TARGETS
 
@@ -38,6 +39,7 @@ LAYOUTS = (
     aten.expand.default,
     aten.contiguous.default,
     getitem,
+    narrow,
 )
 NARROWEST_TILE = min(tiling.tile_N for uses in TILINGS.values() for tilings in uses.values() for tiling in tilings)
 
@@ -59,9 +61,8 @@ def llama_3_8b(layers: int, target: str) -> Program:
     )
     with torch.device("meta"):
         model = transformers.LlamaModel(config).bfloat16().eval()
-    return unfitted(
-        model, torch.zeros(2, 16, dtype=torch.long, device="meta"), target, carried=lambda width: width // 16
-    )
+    ids, precision = torch.zeros(2, 16, dtype=torch.long, device="meta"), TARGETS[target].ladder(PRECISIONS["nvfp4"])[0]
+    return unfitted(model, ids, target, lambda _: precision.name, carried=lambda width: width // 16)
 
 
 def plan(graph: fx.GraphModule) -> list[Launch]:
@@ -79,6 +80,8 @@ def plan(graph: fx.GraphModule) -> list[Launch]:
 def _bytes(graph: fx.GraphModule, node: fx.Node) -> float:
     if node.op == "get_attr":
         return 0
+    if node.target is narrow:  # in 16 bits already, so it is no launch
+        node = args_of(node)[0]
     if quantizer := quantizer_of(graph, node):
         return held(graph, next(iter(node.users))).weight.shape[1] * quantizer.format.bits / 8
     producer = held(graph, args_of(node)[0]) if node.target is getitem else None
@@ -89,18 +92,18 @@ def _bytes(graph: fx.GraphModule, node: fx.Node) -> float:
 
 def usual_plan() -> list[Launch]:
     """Fused by hand, at its best: residuals in the GEMMs' epilogues, rotary in place, and no carried channels."""
-    wide, narrow = 2, FORMATS["nvfp4"].bits / 8
+    wide, packed = 2, FORMATS["nvfp4"].bits / 8
     turned, projected = (HEADS + KEY_HEADS) * HEAD, (HEADS + 2 * KEY_HEADS) * HEAD
     return [
-        Launch("norm and quantize", HIDDEN * wide, HIDDEN * narrow),
-        Launch("q, k and v", HIDDEN * narrow, projected * wide),
+        Launch("norm and quantize", HIDDEN * wide, HIDDEN * packed),
+        Launch("q, k and v", HIDDEN * packed, projected * wide),
         Launch("rotary", (turned + HEAD) * wide, turned * wide),
-        Launch("quantize", HIDDEN * wide, HIDDEN * narrow),
-        Launch("o and residual", HIDDEN * (narrow + wide), HIDDEN * wide),
-        Launch("norm and quantize", HIDDEN * wide, HIDDEN * narrow),
-        Launch("gate and up", HIDDEN * narrow, 2 * INNER * wide),
-        Launch("activation and quantize", 2 * INNER * wide, INNER * narrow),
-        Launch("down and residual", INNER * narrow + HIDDEN * wide, HIDDEN * wide),
+        Launch("quantize", HIDDEN * wide, HIDDEN * packed),
+        Launch("o and residual", HIDDEN * (packed + wide), HIDDEN * wide),
+        Launch("norm and quantize", HIDDEN * wide, HIDDEN * packed),
+        Launch("gate and up", HIDDEN * packed, 2 * INNER * wide),
+        Launch("activation and quantize", 2 * INNER * wide, INNER * packed),
+        Launch("down and residual", INNER * packed + HIDDEN * wide, HIDDEN * wide),
     ]
 
 

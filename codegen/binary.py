@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 # Tensor-core instructions in SASS.
-MMA = re.compile(r"\b[A-Z]*MMA(?:\.SF)?\b")
+MMA = re.compile(r"\b[A-Z]+MMA(?:\.SF)?\b")
 
 
 class Binary(NamedTuple):

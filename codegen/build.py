@@ -56,7 +56,8 @@ def _run_child(jobs: Sequence[Job], target: Target, folder: Path) -> None:
         )
     if child.returncode:
         failed = next((job for job in jobs if cache.read(folder, cache.key(job)) is None), jobs[-1])
-        output = "\n".join(child.stderr.decode(errors="replace").strip().splitlines()[-10:])
+        said = child.stderr.decode(errors="replace").partition("nanobind: leaked")[0]  # Triton's noise at any exit
+        output = "\n".join(said.strip().splitlines()[-10:])
         raise Error(
             f"Kernel {failed.name} did not compile for {target.arch} (exit status {child.returncode}). "
             f"Check that the kernel extras are installed at their pinned versions. The compiler said:\n{output}"

@@ -7,6 +7,7 @@ import hashlib
 import inspect
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, get_args
 
@@ -43,22 +44,7 @@ class CuteJob:
         return self.kernel.name
 
     def compile(self, dump: Path) -> Binary:
-        return _least_spilling(self._compile(tiling, dump) for tiling in candidates(self.kernel, self.use))
-
-    def _compile(self, tiling: Tiling, dump: Path) -> Binary:
-        # K needs padding and M == N, so that the library validates an awkward launch.
-        kernel, ones = self.kernel, quantize(torch.ones(64, 37), self.kernel.format)
-        x, weight = Matrix.of(ones), weight_matrix(kernel, ones)
-        examples = zip(kernel.operands, _example_operands(kernel, 64, 64, "cpu"), strict=True)
-        operands = [lay_out(kernel, operand, tensor, [64]) for operand, tensor in examples]
-        outputs = allocate(kernel, tiling, x, weight, carried=32)
-        library.compile_offline(kernel, launch_arguments(kernel, tiling, x, weight, operands, outputs))
-        ptx, cubin = (_take(dump, suffix) for suffix in (".ptx", ".cubin"))
-        binary = examine(source(kernel), ptx.rstrip(b"\0"), cubin, tiling=tiling._asdict())  # dumped as a C string
-        native = NATIVE[kernel.target.capability[0]][FORMATS[kernel.format].element.bits > 4]
-        if native not in binary.facts["instructions"] or b"block_scale" not in ptx:
-            raise RuntimeError(f"The cubin lacks {native}, the block-scaled instruction.")
-        return binary
+        return _least_spilling(_from_cute(self.kernel, tiling, dump) for tiling in candidates(self.kernel, self.use))
 
 
 @dataclass(frozen=True)
@@ -161,6 +147,23 @@ def _example_operands(kernel: Kernel, rows: int, columns: int, device: str) -> l
     width = columns // kernel.lanes
     shapes = {"scalar": (), "channel": (width,), "token": (rows, 1), "sum": (rows, 3), "tile": (rows, width)}
     return [torch.empty(shapes.get(each.kind, (rows, each.period)), device=device) for each in kernel.operands]
+
+
+@cache  # both uses may come to one tiling, and quack compiles it, and writes its files, only once
+def _from_cute(kernel: Kernel, tiling: Tiling, dump: Path) -> Binary:
+    # K needs padding and M == N, so that the library validates an awkward launch.
+    ones = quantize(torch.ones(64, 37), kernel.format)
+    x, weight = Matrix.of(ones), weight_matrix(kernel, ones)
+    examples = zip(kernel.operands, _example_operands(kernel, 64, 64, "cpu"), strict=True)
+    operands = [lay_out(kernel, operand, tensor, [64]) for operand, tensor in examples]
+    outputs = allocate(kernel, tiling, x, weight, carried=32)
+    library.compile_offline(kernel, launch_arguments(kernel, tiling, x, weight, operands, outputs))
+    ptx, cubin = (_take(dump, suffix) for suffix in (".ptx", ".cubin"))
+    binary = examine(source(kernel), ptx.rstrip(b"\0"), cubin, tiling=tiling._asdict())  # dumped as a C string
+    native = NATIVE[kernel.target.capability[0]][FORMATS[kernel.format].element.bits > 4]
+    if native not in binary.facts["instructions"] or b"block_scale" not in ptx:
+        raise RuntimeError(f"The cubin lacks {native}, the block-scaled instruction.")
+    return binary
 
 
 def _from_triton(text: str, launch: Any, **facts: object) -> Binary:

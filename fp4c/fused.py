@@ -44,6 +44,17 @@ def weave(even: Tensor, odd: Tensor) -> Tensor:
     return torch.stack([even, odd], -1).flatten(-2)
 
 
+def rotary_table(values: Tensor, head_axis: int, rows: list[int]) -> Tensor:
+    """Cosines or sines as [*rows, d], with the two halves of a head woven together."""
+    values = values.squeeze(head_axis) if values.ndim >= -head_axis else values
+    return weave(*values.chunk(2, -1)).expand(*rows, -1).contiguous()
+
+
+def unweave(x: Tensor) -> Tensor:
+    """The even columns, then the odd ones."""
+    return torch.cat([lane(x, 0), lane(x, 1)], -1)
+
+
 def table_lane(table: Tensor, index: int, width: int) -> Tensor:
     """A lane of the table, repeated until it is `width` wide."""
     values = lane(table, index).contiguous()

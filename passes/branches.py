@@ -49,12 +49,14 @@ class Branches:
         shared = [step for step in self._steps if isinstance(step, _Shared)]
         return [node for step in shared for node in step.node.all_input_nodes if node is not step.source]
 
-    def refusal(self) -> str | None:
-        if len({end.meta["type"].dtype for end in self.ends}) > 1:
-            return "the results have different dtypes"
-        if any(user.op == "call_module" or is_elementwise(user, end) for end in self.ends for user in end.users):
-            return "what follows them differs, and fuses better apart"
-        return None
+    def misfits(self) -> list[fx.Node]:
+        """The products whose own epilogue could take more than the common one, or would store another dtype."""
+        return [
+            product
+            for product, end in zip(self.products, self.ends, strict=True)
+            if end.meta["type"].dtype != self.ends[0].meta["type"].dtype
+            or any(user.op == "call_module" or is_elementwise(user, end) for user in end.users)
+        ]
 
     def put_first(self, ends: Container[fx.Node]) -> None:
         order = sorted(range(len(self.ends)), key=lambda index: self.ends[index] not in ends)

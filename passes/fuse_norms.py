@@ -6,11 +6,11 @@ import torch
 from torch import fx
 
 from fp4c.fused import Norm, NormQuantizer, NormResult
-from fp4c.graph import args_of, arguments_by_name, attach, duplicate, held, modules, tidy, type_of
+from fp4c.graph import args_of, arguments_by_name, attach, duplicate, held, modules, tidy
 from fp4c.log import Record
 from fp4c.operators import InputQuantizer, inverse_rms
 from fp4c.passes.program import Program
-from fp4c.passes.rewriting import FLOATS, ancestors, bring_before, kind_of, shape_of, unpack
+from fp4c.passes.rewriting import FLOATS, ancestors, bring_before, is_row_scaling, unpack
 
 aten = torch.ops.aten
 
@@ -23,7 +23,7 @@ def fuse_norms(program: Program, log: Record) -> None:
         source, name = args_of(node)[0], held(graph, next(iter(node.users))).name
         if source.target in NORMS and (refusal := _refusal(source)):
             log.declined(f"the norm stays outside the quantizer: {refusal}", name)
-        elif source.target in NORMS or _is_row_scaling(source):
+        elif source.target in NORMS or is_row_scaling(graph, source):
             fused = _replace(graph, node)
             work = f"{fused.norm} norm" if fused.norm else "row scaling"
             log.did(f"one kernel for {work} and quantizer gives: {', '.join(fused.results)}", name)
@@ -40,14 +40,6 @@ def _refusal(norm: fx.Node) -> str | None:
         return "its weight or bias is computed"
     dtype = given["input"].meta["type"].dtype
     return None if dtype in FLOATS and norm.meta["type"].dtype == dtype else "it changes the dtype, or is in float64"
-
-
-def _is_row_scaling(node: fx.Node) -> bool:
-    if node.target is not aten.mul.Tensor or len(node.users) > 1 or not all(map(type_of, node.args)):
-        return False
-    x, factor = args_of(node)
-    kinds = kind_of(x, shape_of(node)), kind_of(factor, shape_of(node))
-    return kinds == ("tile", "token") and factor.meta["type"].dtype == torch.float32
 
 
 def _replace(graph: fx.GraphModule, node: fx.Node) -> NormQuantizer:

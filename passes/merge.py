@@ -9,14 +9,14 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, fx
 
-from fp4c.fused import lane, table_lane, weave
+from fp4c.fused import lane, rotary_table, table_lane, unweave, weave
 from fp4c.graph import RESHAPES, add_constant, args_of, attach, duplicate, held, tidy
 from fp4c.log import Record
 from fp4c.operators import dequantize
 from fp4c.passes.branches import Branches, are_gated, gated_halves
 from fp4c.passes.program import Program
 from fp4c.passes.rewriting import ancestors, bring_before, call, cast, factors, products
-from fp4c.passes.rotary import HEAD_SIZES, Rotation, find_rotation, is_order_free, rotary_table, unweave
+from fp4c.passes.rotary import HEAD_SIZES, Rotation, find_rotation, is_order_free
 from fp4c.quantizer import QuantizedTensor
 
 aten = torch.ops.aten
@@ -55,6 +55,11 @@ class _Merger:
             if all(product in rest for product in pair) and are_gated(*pair):
                 self._interleave(pair)
                 rest = [product for product in rest if product not in pair]
+        while len(rest) > 1 and (misfits := Branches(self.graph, rest).misfits()):
+            self.log.declined(
+                "not in its group's GEMM: what follows it differs, and fuses better apart", _name(misfits)
+            )
+            rest = [product for product in rest if product not in misfits]
         if not rest:
             return
         branches = Branches(self.graph, rest)
@@ -89,8 +94,6 @@ class _Merger:
         rotations = self._rotations(branches, start)
         if len(branches.products) == 1 and not rotations:
             return
-        if refusal := branches.refusal():
-            return self.log.declined(f"not one GEMM: {refusal}", name)
         branches.put_first(rotations)
         bring_before(start, [*branches.operands, *(node for r in rotations.values() for node in _table_inputs(r))])
         with self.graph.graph.inserting_before(start):

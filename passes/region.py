@@ -6,18 +6,17 @@ from dataclasses import dataclass, field
 from torch import fx
 
 from fp4c.elementwise import is_supported
-from fp4c.formats import FORMATS
 from fp4c.fused import OperandKind, lane, weave
 from fp4c.graph import CASTS, held
 from fp4c.operators import InputQuantizer, inverse_rms
-from fp4c.passes.rewriting import ancestors, is_elementwise, kind_of, shape_of
+from fp4c.passes.rewriting import ancestors, is_elementwise, is_row_scaling, kind_of, shape_of
 
 MOST_OPERATORS = 32  # every live value takes registers from the main loop
 MOST_TILES = 2  # read, and as many written
 # Bytes of shared memory on sm_120, which has the least. What the main loop must have leaves the epilogue 61 KiB.
 SHARED_MEMORY = 56 * 1024  # the rest is for operands that are found later, behind recomputed ones
 TILE_ELEMENTS, VECTOR_BYTES, STAGE_BYTES = 4096, 512, 9216  # for a tile, a smaller operand, and a quantized store
-STORED_FORMATS = (FORMATS["nvfp4"], FORMATS["mxfp8"])
+STORED_FORMATS = ("nvfp4", "mxfp4", "mxfp8")
 STORED_WIDTH = 32  # a quantized store and a row sum take no padding columns, so their width is a multiple of this
 
 
@@ -93,6 +92,11 @@ class Region:
             return f"{name} comes after the lanes are woven together"
         if any(map(self.is_terminal, sources)):
             return f"{name} needs a whole row"
+        if is_row_scaling(self.graph, node) and len(sources[0].users) > 1:
+            # If the quantizer stays outside, its kernel scales the rows, which saves storing them twice.
+            (quantizer,) = node.users
+            if refusal := self._store_refusal(quantizer, node):
+                return refusal
         operands = [each for each in node.all_input_nodes if each not in self.nodes]
         if None in map(self.kind, operands):
             return f"an operand of {name} is not one value for the whole, a channel, a token or an element"
@@ -115,6 +119,6 @@ class Region:
             return f"it already has a {store}"
         if quantizer and quantizer.channels is not None:
             return "the next quantizer reorders channels, which lie in other tiles"
-        if quantizer and quantizer.format not in STORED_FORMATS:
+        if quantizer and quantizer.format.name not in STORED_FORMATS:
             return f"there is no {quantizer.format.name} store"
         return None

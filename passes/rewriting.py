@@ -11,8 +11,8 @@ from torch import fx
 
 from fp4c.elementwise import is_supported
 from fp4c.fused import OperandKind, table_lane, total
-from fp4c.graph import CASTS, TensorType, args_of, type_of
-from fp4c.operators import dequantize
+from fp4c.graph import CASTS, TensorType, args_of, held, type_of
+from fp4c.operators import InputQuantizer, dequantize
 
 aten = torch.ops.aten
 
@@ -56,6 +56,15 @@ def kind_of(operand: fx.Node, shape: tuple[sympy.Expr, ...]) -> OperandKind | No
     if all(size == 1 for size in kind.shape[:-1]):
         return "channel"
     return "token" if kind.shape == (*shape[:-1], 1) else "tile" if kind.shape == shape else None
+
+
+def is_row_scaling(graph: fx.GraphModule, node: fx.Node) -> bool:
+    """Whether it is `x * factor` for a quantizer alone, as a split norm leaves it."""
+    readers = [held(graph, user) for user in node.users]
+    if node.target is not aten.mul.Tensor or len(readers) != 1 or not isinstance(readers[0], InputQuantizer):
+        return False
+    kinds = [kind_of(argument, shape_of(node)) for argument in args_of(node)]
+    return kinds == ["tile", "token"] and args_of(node)[1].meta["type"].dtype == torch.float32
 
 
 def call(graph: fx.GraphModule, target: Any, *args: Any, like: fx.Node, width: int | None = None) -> fx.Node:

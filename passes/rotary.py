@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
-from fp4c.fused import lane, weave
 from fp4c.graph import CASTS, RESHAPES, args_of, arguments_by_name, type_of
 from fp4c.passes.rewriting import shape_of
 
@@ -38,16 +37,6 @@ class Rotation:
         """Equal for rotations by the same tables, though each layer gives them a head axis anew."""
         tables = (node.args if node.target is aten.unsqueeze.default else node for node in (self.cos, self.sin))
         return *tables, self.head_axis, shape_of(self.split)[:2], self.size
-
-
-def rotary_table(values: Tensor, head_axis: int, rows: list[int]) -> Tensor:
-    """Cosines or sines as [*rows, d], with the two halves of a head woven together."""
-    values = values.squeeze(head_axis) if values.ndim >= -head_axis else values
-    return weave(*values.chunk(2, -1)).expand(*rows, -1).contiguous()
-
-
-def unweave(x: Tensor) -> Tensor:
-    return torch.cat([lane(x, 0), lane(x, 1)], -1)
 
 
 def find_rotation(output: fx.Node) -> Rotation | None:

@@ -9,7 +9,7 @@ import torch
 from quack.epilogue import ops, rotary
 
 from fp4c.codegen import device, library
-from fp4c.formats import E2M1, E4M3, E8M0, FORMATS
+from fp4c.formats import E8M0, FORMATS
 from fp4c.packing import regroup_bits
 
 ARITHMETIC = {
@@ -27,15 +27,14 @@ def load(kernel):
     return module
 
 
-def primitives():
-    """Puts torch's functions in the place of the primitives of `device`."""
+def primitives(element=None):
+    """Puts torch's functions in the place of the primitives of `device`. A packed store holds `element`s."""
 
     def convert(values, number):
         return number.round_scale(values) if number is E8M0 else number.round_(values.clone())
 
     def write(matrix, row, index, values):
         if matrix.dtype == torch.uint8:
-            element = E2M1 if len(values) == 16 else E4M3
             values = regroup_bits(element.encode(values), element.bits, 8)
         matrix[row].view(-1, len(values))[index] = values
 
@@ -108,6 +107,6 @@ def _sink(op, value, named, tile):
         param, store_run = (param, named[f"{op.name}_scales"]), store_run.__wrapped__
         param[1].view(torch.uint8).fill_(0xFF)  # NaN, as fresh memory may hold
     runs = value[:, :: op.lanes].unflatten(1, (-1, op.run))
-    with primitives():
+    with primitives(op.format.element if isinstance(op, device.QuantizedStore) else None):
         for row, index in itertools.product(*map(range, runs.shape[:2])):
             store_run(op, param, runs[row, index], row, index, runs.shape[1])

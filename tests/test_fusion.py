@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional
 from unfitted import unfitted
 
+import fp4c
 from fp4c.fused import Gemm, NormQuantizer
 from fp4c.graph import modules
 from fp4c.operators import InputQuantizer
@@ -19,7 +20,7 @@ from fp4c.passes import manager
 from fp4c.passes.pipeline import FUSION
 from fp4c.quantizer import QuantizedTensor
 
-PRECISIONS = ["nvfp4", "nvfp4", "nvfp4", "mxfp8", "mxfp4", "nvfp4-weights", "fp8", None]
+PRECISIONS = ["nvfp4", "nvfp4", "nvfp4", "mxfp8", "mxfp4", "mxfp6", "nvfp4-weights", "fp8", None]
 
 
 def assert_agrees(program, x):
@@ -160,7 +161,7 @@ def test_layers_merge_unless_that_would_leave_work_outside(activation, count):
     x = torch.randn(9, 32)
     program = unfitted(Heads(activation), x)
     assert_agrees(program, x)
-    assert (len(gemms(program)), refused(program, "what follows them differs")) == (count, count == 2)
+    assert (len(gemms(program)), refused(program, "what follows it differs")) == (count, count == 2)
     assert all(output.is_contiguous() for output in program.graph(x))
 
 
@@ -212,11 +213,24 @@ def test_a_layer_norm_is_stored_for_the_residual():
 
 @pytest.mark.parametrize(
     "hidden, precision, reason",
-    [(40, "nvfp4", "multiple of 32"), (64, "mxfp4", "no mxfp4 store"), (64, "fp8", "only a block-scaled GEMM")],
+    [(40, "nvfp4", "multiple of 32"), (64, "mxfp6", "no mxfp6 store"), (64, "fp8", "only a block-scaled GEMM")],
 )
 def test_a_quantizer_that_cannot_be_a_store_says_why(hidden, precision, reason):
     program = unfitted(models.mlp(hidden=hidden), torch.randn(8, 64), precision=lambda _: precision)
     assert refused(program, reason) and len(list(modules(program.graph, InputQuantizer))) == 2
+
+
+def test_a_split_norm_with_no_store_scales_rows_as_it_quantizes():
+    program = unfitted(decoder("llama"), tokens(), precision=lambda _: "mxfp6")
+    assert_agrees(program, tokens())
+    assert gemms(program)["o_proj"].stores == (torch.float32, "sum")
+    assert [norm.norm for _, norm in modules(program.graph, NormQuantizer)] == ["rms", None, None, None]
+
+
+def test_a_layer_that_fuses_better_apart_leaves_the_rest_of_its_group_merged():
+    program = unfitted(decoder("phi"), tokens())
+    assert_agrees(program, tokens())
+    assert set(gemms(program)) == {"q_proj+k_proj+v_proj", "dense", "fc1", "fc2"}
 
 
 def fuse_again(program):
@@ -251,6 +265,11 @@ def test_packed_weights_are_held_once_by_all_fused_graphs():
     assert sum(each.values.nbytes for each in first) == sum(each.values.nbytes for each in weights(program.qdq))
     fuse_again(program)
     assert weights(program.graph) == first
+
+
+def test_a_fitted_llama_layer_takes_five_launches():
+    compiled = fp4c.compile(models.llama(3), models.text(), tolerance=None, effort="fast", target="b200")
+    assert len(launches.plan(compiled.graphs[0])) == 5
 
 
 def test_a_llama_3_layer_takes_five_launches_and_few_bytes():

@@ -211,7 +211,7 @@ def test_calls_with_no_text_are_refused():
         kernel_of(layer(calls=[(aten.cos.default, (X,), {})]))
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "mxfp8"])
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8"])
 def test_the_store_rounds_a_block_as_the_quantizer_does(format):
     torch.manual_seed(0)
     format = FORMATS[format]
@@ -223,8 +223,8 @@ def test_the_store_rounds_a_block_as_the_quantizer_does(format):
     assert torch.equal(elements * scales, expected.scaled)
 
 
-def compile_once(kernels, use="prefill"):
-    binaries = build.build([CuteJob(kernel, use) for kernel in kernels], kernels[0].target)
+def compiled(kernels, uses=("prefill",)):
+    binaries = build.build([CuteJob(kernel, use) for use in uses for kernel in kernels], kernels[0].target)
     assert all(f".target {kernels[0].target.arch}".encode() in binary.ptx for binary in binaries)
     return binaries
 
@@ -232,7 +232,7 @@ def compile_once(kernels, use="prefill"):
 def test_every_format_and_operator_compiles_for_b200():
     calls = {"nvfp4": CALLS[-18:], "mxfp8": CALLS[:-18]}
     gemms = [layer(format, [SCALE, ADD, ADD, *calls.get(format, [])], dtype=torch.bfloat16) for format in ENCODINGS]
-    binaries = dict(zip(ENCODINGS, compile_once(kernels_of(graph_of(*gemms)), "decode"), strict=True))
+    binaries = dict(zip(ENCODINGS, compiled(kernels_of(graph_of(*gemms)), ["decode"]), strict=True))
     for format, kind in {"nvfp4": "mxf4nvf4", "mxfp4": "mxf4", "mxfp6": "mxf8f6f4", "mxfp8": "mxf8f6f4"}.items():
         assert re.search(rf"tcgen05\.mma\S*kind::{kind}\S*block_scale", binaries[format].ptx.decode())
 
@@ -243,7 +243,7 @@ def test_every_format_and_operator_compiles_for_b200():
 def test_the_fullest_epilogues_compile(target, precision, dtype, stores):
     kernels = kernels_of(fused_model("crowded", dtype, precision)[0], TARGETS[target])
     assert [len(kernel.outputs) for kernel in kernels] == [stores, 1]  # four float32 tiles overflow shared memory
-    producer, _ = compile_once(kernels)
+    producer, _ = compiled(kernels)
     assert (b"cvt.rp.ue8m0x2" in producer.ptx) == (precision == "mxfp8")  # its scales round up
 
 
@@ -251,8 +251,8 @@ def test_the_fullest_epilogues_compile(target, precision, dtype, stores):
 def test_a_llama_layer_is_native_and_spills_nothing(target, instruction):
     kernels = kernels_of(launches.llama_3_8b(2, target).graph, TARGETS[target])[-4:-1]
     assert [(kernel.lanes, len(kernel.outputs)) for kernel in kernels] == [(1, 3), (2, 1), (2, 1)]
-    binaries = compile_once(kernels)
-    assert [b"cvt.rn.satfinite.e2m1x2" in binary.ptx for binary in binaries] == [True, False, True]
+    binaries = compiled(kernels, ["prefill", "decode"])
+    assert [b"cvt.rn.satfinite.e2m1x2" in binary.ptx for binary in binaries] == [True, False, True] * 2
     for binary in binaries:
         assert (binary.facts["instructions"], binary.facts["spilled_bytes"]) == ([instruction], 0)
 
@@ -387,6 +387,7 @@ def test_launch_arguments_hold_the_same_product(imitation_gpu, format, rows, n, 
     [
         ("llama", torch.float32, "nvfp4"),
         ("llama", torch.bfloat16, "mxfp8"),
+        ("llama", torch.float16, "mxfp4"),
         ("crowded", torch.float32, "mxfp8"),
         ("crowded", torch.float16, "nvfp4"),
     ],
