@@ -13,6 +13,7 @@ from fp4c.codegen import cache, library
 from fp4c.codegen.binary import Binary
 from fp4c.codegen.jobs import Job
 from fp4c.errors import Error
+from fp4c.files import staged
 from fp4c.targets import Target
 
 CHILD = "import pickle, sys; from fp4c.codegen.build import compile_here; compile_here(*pickle.load(sys.stdin.buffer))"
@@ -24,9 +25,11 @@ def build(jobs: Sequence[Job], target: Target) -> list[Binary]:
     """Each job's binary, from the cache. What is not there yet is compiled first, on every core."""
     folder = cache.default_folder()
     if missing := [job for job in jobs if cache.read(folder, cache.key(job)) is None]:
-        count = min(len(missing), _cores(), MOST_CHILDREN)
-        with ThreadPoolExecutor(count) as pool:
-            list(pool.map(lambda index: _run_child(missing[index::count], target, folder), range(count)))
+        names = list(dict.fromkeys(job.name for job in missing))  # a kernel's uses share work, so they stay together
+        count = min(len(names), _cores(), MOST_CHILDREN)
+        shares = [[job for job in missing if job.name in names[index::count]] for index in range(count)]
+        with staged(folder), ThreadPoolExecutor(count) as pool:  # a folder that cannot be written fails at once
+            list(pool.map(lambda share: _run_child(share, target, folder), shares))
     binaries = [binary for job in jobs if (binary := cache.read(folder, cache.key(job)))]
     if len(binaries) < len(jobs):
         raise Error(f"Kernels vanished from {folder} while they were being built. Build them again.")

@@ -277,6 +277,22 @@ def test_emitted_files_come_from_the_cache_the_second_time(tmp_path, monkeypatch
         emit_kernels(graph, B200, tmp_path / "other")
 
 
+def test_a_build_is_shared_out_among_cores(monkeypatch):
+    shares = []
+
+    def child(jobs, target, folder):
+        shares.append([(job.name, job.use) for job in jobs])
+        for job in jobs:
+            cache.write(folder, cache.key(job), Binary(job.name + job.use, b"", b"", {}))
+
+    monkeypatch.setattr(build, "_cores", lambda: 2)
+    monkeypatch.setattr(build, "_run_child", child)
+    kernels = kernels_of(graph_of(*map(layer, ("nvfp4", "mxfp4", "mxfp8"))))
+    jobs = [CuteJob(kernel, use) for kernel in kernels for use in ("prefill", "decode")]
+    assert [binary.source for binary in build.build(jobs, B200)] == [job.name + job.use for job in jobs]
+    assert sorted(map(len, shares)) == [2, 4]
+
+
 def test_the_cache_survives_racing_writers_kills_and_damage(tmp_path):
     def write_for_ever(byte):
         while True:
