@@ -18,7 +18,7 @@ MANIFEST = "manifest.json"
 
 def emit_kernels(graph: fx.GraphModule, target: Target, folder: Path) -> Path:
     """Write each distinct kernel's source, and its PTX and cubin for each use. Returns the manifest's path."""
-    require("kernels" if target.has_block_scaling else "triton", "Building kernels")
+    require(target.extra, "Building kernels")
     found = find_jobs(graph, target)
     jobs = list(dict.fromkeys(job for each in found.values() for job in each))
     kernels: dict[str, Any] = {}

@@ -39,6 +39,11 @@ class Target:
         return self.capability >= (10, 0)
 
     @property
+    def extra(self) -> str:
+        """The extra of fp4c that its kernels need."""
+        return "kernels" if self.has_block_scaling else "triton"
+
+    @property
     def eight_bit(self) -> Precision:
         return PRECISIONS["mxfp8" if self.has_block_scaling else "fp8" if self.capability >= (8, 9) else "int8"]
 

@@ -168,7 +168,8 @@ def test_inspect_needs_a_finished_run(fp4c):
 @pytest.mark.parametrize("extra", errors.EXTRAS)
 def test_a_missing_extra_is_found_before_the_model_is_read(extra, fp4c, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, errors.EXTRAS[extra][0], None)
-    assert f'pip install ".[{extra}]"' in fp4c("compile", "./absent/model/folder", "-o", tmp_path)[2]
+    target = "--target", "h100" if extra == "triton" else "b200"
+    assert f'pip install ".[{extra}]"' in fp4c("compile", "./absent/model/folder", "-o", tmp_path, *target)[2]
 
 
 def test_text_reads_the_same_however_it_was_saved(home, tmp_path):

@@ -84,11 +84,11 @@ def _check_request(arguments: argparse.Namespace, options: dict[str, Any]) -> No
     """Find now whatever would spoil the run after the long work."""
     from fp4c.options import Options
 
-    Options.parse(**options)
+    target = Options.parse(**options).target
     if arguments.onnx:
         require("onnx", "Without --no-onnx, fp4c compile")
     if arguments.kernels:
-        require("kernels", "Without --no-kernels, fp4c compile")
+        require(target.extra, "Without --no-kernels, fp4c compile")
     if found := outputs(arguments.output):
         try:
             read_run(arguments.output)
