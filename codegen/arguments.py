@@ -9,8 +9,8 @@ from torch.nn.functional import pad
 
 from fp4c.codegen.kernel import Kernel, Operand, Output, Rounding
 from fp4c.codegen.tiling import Tiling
-from fp4c.formats import FORMATS, Format
-from fp4c.packing import pad_to_multiple, swizzle_scales, unswizzle_scales
+from fp4c.formats import FORMATS
+from fp4c.packing import pad_to_multiple, swizzle_scales
 from fp4c.quantizer import QuantizedTensor
 
 ALIGNMENT = 32  # bytes: the strictest that any load asks of an address
@@ -50,12 +50,6 @@ class Matrix(NamedTuple):
         values = pad_to_multiple(values, ENCODINGS[tensor.format.name].row_bytes)
         return Matrix(_dense(values), _dense(swizzle_scales(scales)))
 
-    def tensor(self, format: Format, rows: Sequence[int], width: int) -> QuantizedTensor:
-        """The inverse of `of`, for a width that needed no padding. Its tensor scale is 1."""
-        scales = unswizzle_scales(self.scales)[: len(self.values), : width // (format.block or width)]
-        values, scales = (part.reshape(*rows, -1) for part in (self.values, scales))
-        return QuantizedTensor(format, values, scales, torch.ones(()), width, torch.float32)
-
 
 def weight_matrix(kernel: Kernel, weight: QuantizedTensor) -> Matrix:
     return Matrix.of(weight, COLUMNS * kernel.lanes)
@@ -74,7 +68,7 @@ def lay_out(kernel: Kernel, operand: Operand, tensor: Tensor, rows: Sequence[int
 
 def allocate(kernel: Kernel, tiling: Tiling, x: Matrix, weight: Matrix, carried: int) -> list[Tensor | Matrix]:
     """Room for each output, padding columns included. `carried` is the quantized store's."""
-    rows, columns = len(x.values), len(weight.values)
+    rows, columns = x.values.shape[0], len(weight.values)  # `len` would fix a symbolic size
 
     def room(output: Output) -> Tensor | Matrix:
         store, width = output.store, columns // kernel.lanes * len(output.variables)

@@ -92,7 +92,7 @@ class QuantizeJob:
 
     @staticmethod
     def of(node: fx.Node, module: NormQuantizer | InputQuantizer, target: Target) -> "QuantizeJob":
-        module = module if isinstance(module, NormQuantizer) else NormQuantizer(module, None, 0.0)
+        module = NormQuantizer.of(module)
         tensors = {name: each.meta["type"] for name, each in zip(("x", "factor"), args_of(node), strict=False)}
         tensors |= {name.removeprefix("quantizer."): term for name, term in module.named_buffers() if term.ndim}
         described = tuple((name, int(each.shape[-1]), each.dtype) for name, each in tensors.items())

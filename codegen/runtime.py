@@ -1,111 +1,110 @@
-"""Running a fused graph on a GPU, with the block-scaled kernels that `emit_kernels` writes."""
+"""From a fused graph on the host to one that runs on a device, and launches the kernels that `emit_kernels` writes."""
 
-from collections.abc import Sequence
-from functools import partial
-from typing import NamedTuple, cast
+import copy
+import itertools
+import warnings
+from operator import getitem
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
-from fp4c.codegen import library
-from fp4c.codegen.arguments import Matrix, allocate, launch_arguments, lay_out, weight_matrix
-from fp4c.codegen.kernel import Kernel, find_kernels
-from fp4c.codegen.tiling import Tiling, candidates, use_for
-from fp4c.errors import Error, require
-from fp4c.fused import Gemm, total
-from fp4c.graph import args_of, attach, duplicate, held, tidy
-from fp4c.operators import InputQuantizer
-from fp4c.quantizer import Blocks
-from fp4c.targets import TARGETS, target_of
-
-# Of an element plus the output's root mean square. It admits another order of summation and one step of bfloat16.
-TOLERANCE = 0.01
-# Such a difference can also flip a rounding, so this share of a quantized output's elements may be further off.
-FLIPPED = 0.01
+from fp4c.codegen.kernel import find_kernels
+from fp4c.codegen.launcher import Launcher
+from fp4c.codegen.memory import Memory
+from fp4c.errors import require
+from fp4c.formats import Format
+from fp4c.fused import Gemm, NormQuantizer
+from fp4c.graph import args_of, attach, duplicate, held, modules, retarget, tidy
+from fp4c.operators import InputQuantizer, Linear
+from fp4c.targets import Target, architecture_of
 
 
-class Stored(NamedTuple):
-    """What a quantized store leaves for the next GEMM."""
+def launching(graph: fx.GraphModule, memory: Memory, tune: bool = True) -> fx.GraphModule:
+    """A graph whose tensors are in `memory`, with its kernels as `launchers`. Untuned, each takes its default tiles."""
+    graph, target = duplicate(graph), architecture_of(memory.device)
+    launchers = _launchers(graph, target, memory) if target else {}
+    packed: dict[fx.Node, list[fx.Node]] = {}  # the values and scales that stand for a quantized result
+    for node, launcher in launchers.items():
+        launcher.tunes = tune
+        _call(graph, node, launcher, packed)
+    _inline_plain_layers(graph)
+    graph = tidy(graph)
+    _warn_of_simulation(graph, memory.device, target)
+    for name in {str(node.target) for node in graph.graph.nodes if node.op in ("get_attr", "call_module")}:
+        value = getattr(graph, name)
+        if isinstance(value, fx.GraphModule):  # the body of a block such as `no_grad`, which is retargeted too
+            setattr(graph, name, copy.deepcopy(value))
+        else:
+            setattr(graph, name, memory.tensor(value) if isinstance(value, Tensor) else memory.module(value))
+    retarget(graph, memory.device)
+    graph.meta["launchers"] = list(launchers.values())  # keeps them alive
+    if memory.device.type == "cuda":
+        torch.cuda.synchronize(memory.device)  # the model may be called on any stream
+    return graph
 
-    matrix: Matrix
-    quantizer: InputQuantizer
-    rows: Sequence[int]
-    width: int
 
-    def blocks(self) -> Blocks:
-        return self.matrix.tensor(self.quantizer.format, self.rows, self.width).unpack()
+def multiplies(target: Target, format: Format) -> bool:
+    """Whether its tensor cores take this format on both sides."""
+    return target.has_block_scaling if format.block else format.name == "int8" or target.capability >= (8, 9)
 
 
-def launching(graph: fx.GraphModule, device: torch.device) -> fx.GraphModule:
-    """A graph that shares this one's tensors, which must be on `device`, and launches each block-scaled `Gemm`."""
-    if (target := target_of(device)) is None or not target.has_block_scaling:
+def _launchers(graph: fx.GraphModule, target: Target, memory: Memory) -> dict[fx.Node, Launcher]:
+    gemms = find_kernels(graph, target)
+    is_block_scaled = any(kernel.is_block_scaled for _, kernel in gemms.values())
+    require(target.extra if is_block_scaled else "triton", "Running on this GPU")
+    from fp4c.codegen.launchers import CuteGemm, Quantizing, TritonGemm
+
+    found: dict[fx.Node, Launcher] = {}
+    for node in graph.graph.nodes:
+        if isinstance(module := held(graph, node), NormQuantizer | InputQuantizer):
+            if multiplies(target, NormQuantizer.of(module).quantizer.format):
+                found[node] = Quantizing(node, module, target, memory)
+        elif node in gemms and ((kernel := gemms[node][1]).input or multiplies(target, module.weight.format)):
+            launcher = CuteGemm if kernel.is_block_scaled else TritonGemm
+            found[node] = launcher(module, kernel, _constants(graph, node), memory)
+    return found
+
+
+def _constants(graph: fx.GraphModule, node: fx.Node) -> dict[int, Tensor]:
+    """The operands that a launcher lays out once, by position."""
+    operands = zip(getattr(held(graph, node), "kinds", ()), args_of(node)[1:], strict=False)
+    return {
+        index: held(graph, operand)
+        for index, (kind, operand) in enumerate(operands)
+        if operand.op == "get_attr" and kind in ("scalar", "channel")
+    }
+
+
+def _call(graph: fx.GraphModule, node: fx.Node, launcher: Launcher, packed: dict[fx.Node, list[fx.Node]]) -> None:
+    """Put the custom operator in the node's place."""
+    constants, add = _constants(graph, node), graph.graph.call_function
+    inputs = [each for index, each in enumerate(args_of(node), -1) if index not in constants]
+    with graph.graph.inserting_before(node):
+        tensors = [part for each in inputs for part in packed.get(each, [each])]
+        call = add(torch.ops.fp4c.launch.default, (launcher.key, tensors))
+        outputs = (add(getitem, (call, index)) for index in itertools.count())
+        results = [list(itertools.islice(outputs, 2 if each else 1)) for each in launcher.results]
+    is_single = isinstance(held(graph, node), InputQuantizer)
+    for reader, index in [(node, 0)] if is_single else [(user, args_of(user)[1]) for user in node.users]:
+        if launcher.results[index]:
+            packed[reader] = results[index]
+        else:
+            reader.replace_all_uses_with(*results[index])
+
+
+def _inline_plain_layers(graph: fx.GraphModule) -> None:
+    """cuBLAS then adds the bias, and torch.compile sees a product."""
+    for node, layer in list(modules(graph, Linear)):
+        with graph.graph.inserting_before(node):
+            terms = [graph.graph.get_attr(attach(graph, f"{layer.name}.{n}", t)) for n, t in layer.named_buffers()]
+            node.replace_all_uses_with(graph.graph.call_function(torch.ops.aten.linear.default, (*node.args, *terms)))
+
+
+def _warn_of_simulation(graph: fx.GraphModule, device: torch.device, target: Target | None) -> None:
+    if formats := sorted({gemm.weight.format.name for _, gemm in modules(graph, Gemm)}):
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else device
-        raise Error(f"fp4c has no kernels for {name}. Keep the model on the CPU, or use one of: {', '.join(TARGETS)}.")
-    require("kernels", "Running on a GPU")
-    graph = duplicate(graph)
-    for node, (gemm, kernel) in find_kernels(graph, target).items():
-        if kernel.is_block_scaled:
-            constants = [held(graph, each) if each.op == "get_attr" else None for each in args_of(node)[1:]]
-            node.target = attach(graph, f"{gemm.name}.kernel", Launcher(gemm, kernel, constants))
-    return tidy(graph)
-
-
-class Launcher(nn.Module):
-    """Stands in for a `Gemm`, and holds its weight packed. Each tiling's first launch is compared with that `Gemm`."""
-
-    def __init__(self, gemm: Gemm, kernel: Kernel, constants: Sequence[Tensor | None]) -> None:
-        super().__init__()
-        # A Gemm keeps its weight decoded, so each comparison makes one that does not outlive it.
-        self.reference = partial(Gemm, gemm.name, gemm.weight, gemm.epilogue, gemm.kinds, gemm.stores, gemm.lanes)
-        self.name, self.stores, self.width, self.kernel = gemm.name, gemm.stores, gemm.width, kernel
-        self.weight, self.checked = weight_matrix(kernel, gemm.weight), set[Tiling]()
-        self.carried = sum(store.carried for store in gemm.stores if isinstance(store, InputQuantizer))
-        self.constants = {
-            operand: lay_out(kernel, operand, value)
-            for operand, value in zip(kernel.operands, constants, strict=True)
-            if value is not None and operand.kind in ("scalar", "channel")
-        }
-
-    @torch.no_grad()
-    def forward(self, x: Blocks | Stored, *operands: Tensor) -> tuple[Tensor | Blocks | Stored, ...]:
-        kernel, rows = self.kernel, x.rows if isinstance(x, Stored) else x.elements.shape[:-2]
-        if isinstance(x, Blocks) and 0 in rows:  # a grid cannot be empty
-            return self.reference()(x, *operands)
-        matrix = x.matrix if isinstance(x, Stored) else Matrix.of(x.pack())
-        tiling = candidates(kernel, use_for(len(matrix.values)))[0]
-        laid_out = [
-            self.constants[operand] if operand in self.constants else lay_out(kernel, operand, tensor, rows)
-            for operand, tensor in zip(kernel.operands, operands, strict=True)
-        ]
-        outputs = allocate(kernel, tiling, matrix, self.weight, self.carried)
-        library.launch(kernel, launch_arguments(kernel, tiling, matrix, self.weight, laid_out, outputs))
-        results = tuple(self._result(index, output, rows) for index, output in enumerate(outputs))
-        if tiling not in self.checked:
-            with torch.autocast(matrix.values.device.type, enabled=False):
-                expected = self.reference()(x.blocks() if isinstance(x, Stored) else x, *operands)
-            for store, got, wanted in zip(self.stores, results, expected, strict=True):
-                self._check(total(got) if store == "sum" and isinstance(got, Tensor) else got, wanted)
-            self.checked.add(tiling)
-        return results
-
-    def _result(self, index: int, output: Tensor | Matrix, rows: Sequence[int]) -> Tensor | Stored:
-        store, width = self.stores[index], self.width * len(self.kernel.outputs[index].variables)
-        if isinstance(output, Matrix):
-            return Stored(output, cast(InputQuantizer, store), rows, self.carried + width)
-        return (output if store == "sum" else output[:, :width].contiguous()).view(*rows, -1)
-
-    def _check(self, result: Tensor | Stored, reference: Tensor | Blocks) -> None:
-        y = result.blocks().scaled if isinstance(result, Stored) else result
-        expected = (reference.scaled if isinstance(reference, Blocks) else reference).reshape(y.shape)
-        finite = expected.isfinite()
-        got, expected = y[finite].double(), expected[finite].double()
-        allowed = TOLERANCE * (expected.abs() + expected.square().mean().sqrt())
-        wrong = int(((got - expected).abs() <= allowed).logical_not().sum())
-        if wrong > (max(FLIPPED * y.numel(), reference.elements.shape[-1]) if isinstance(reference, Blocks) else 0):
-            raise Error(
-                f"Kernel {self.kernel.name} differs from the reference in {wrong} of {y.numel()} outputs of layer "
-                f"{self.name!r}. Keep the model on the CPU, and report this with the name of the GPU."
-            )
-
-    def extra_repr(self) -> str:
-        return f"{self.name!r}, {self.kernel.name}"
+        cause = (
+            f"{name} has no tensor cores for {' or '.join(formats)}" if target else f"fp4c has no kernels for {name}"
+        )
+        remedy = f" For speed, compile with target={target.nearest.name!r}." if target else ""
+        warnings.warn(f"{cause}, so those layers are simulated: right, but slow.{remedy}", stacklevel=1)

@@ -6,11 +6,11 @@ The rules come from sweeps on an H100. Other GPUs get the same tiles, as far as 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from triton import cdiv
-
 from fp4c.codegen.kernel import Kernel
+from fp4c.codegen.triton_launch import cdiv
 
-SHARED_KIB = {8: 163, 9: 227, 10: 227, 12: 99}  # for one program, by major compute capability
+SHARED_KIB = {(8, 0): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227}  # for one program
+LEAST_SHARED_KIB = 99
 MOST_SPLITS = 8
 SHORTEST_SPLIT = 1024  # along K: a shorter part saves less than meeting the others costs
 
@@ -64,4 +64,5 @@ def _fit(config: Config, kernel: Kernel) -> Config:
     """With no more stages than shared memory holds."""
     input_bytes, weight_bytes = (2, 9 / 16) if kernel.input else (1, 1)
     stage = config.depth * (config.tokens * input_bytes + config.columns * weight_bytes)
-    return config._replace(stages=min(config.stages, int(SHARED_KIB[kernel.target.capability[0]] * 1024 / stage)))
+    room = SHARED_KIB.get(kernel.target.capability, LEAST_SHARED_KIB) * 1024
+    return config._replace(stages=min(config.stages, int(room / stage)))

@@ -5,13 +5,12 @@ from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
-from triton import cdiv
 
 from fp4c.codegen.kernel import Kernel, Operand
 from fp4c.codegen.triton_configs import Config, candidates
 from fp4c.codegen.triton_counters import counters, reserve_counters
 from fp4c.codegen.triton_epilogue import epilogue
-from fp4c.codegen.triton_launch import Launch, dense, processors
+from fp4c.codegen.triton_launch import Launch, cdiv, dense, processors
 from fp4c.codegen.triton_loops import staged_gemm, tiled_gemm
 from fp4c.codegen.triton_quantize import Quantized
 from fp4c.codegen.triton_weights import Tiles, tile, untile
@@ -56,25 +55,21 @@ def gemm_launch(
 ) -> tuple[Launch, tuple[Tensor, ...]]:
     """The call that computes a `Gemm`, and the outputs that it fills. Run it on the stream that is current now.
 
-    `x` is [..., K] in `kernel.input`, or [M, K] quantized. The operands are the graph's, in its shapes or with their
+    `x` is [..., K] in `kernel.input`, or quantized. The operands are the graph's, in its shapes or with their
     leading axes flattened. The default configuration is the first of `candidates`.
     """
     row_scales: tuple[Tensor, ...]
     if isinstance(x, Quantized):
         rows, values, scales = dense(x.values), weight.values, None
         rows, values = rows.view(ELEMENTS[kernel.format]), values.view(ELEMENTS[kernel.format])
-        leading, row_scales = rows.shape[:1], (x.scales, weight.scales)
+        row_scales = x.scales, weight.scales
     else:
-        rows, values, scales = dense(pad_to_multiple(x.reshape(-1, x.shape[-1]), ROW_MULTIPLE)), *weight[:2]
-        leading, row_scales = x.shape[:-1], ()
-    (M, K), N = rows.shape, weight.rows
+        rows, values, scales, row_scales = dense(pad_to_multiple(x, ROW_MULTIPLE)), weight.values, weight.scales, ()
+    leading, N, K = rows.shape[:-1], weight.rows, rows.shape[-1]
     if cdiv(weight.width, ROW_MULTIPLE) * ROW_MULTIPLE != K or rows.dtype != (kernel.input or values.dtype):
         raise Error(f"Kernel {kernel.name} was given {K} columns of {rows.dtype} for a weight of {weight.width}.")
+    M, outputs = leading.numel(), gemm_outputs(kernel, rows, weight)
     config = config or candidates(kernel, M, N, K, processors(rows.device))[0]
-    outputs = tuple(
-        rows.new_empty(*leading, N // kernel.lanes * len(output.variables), dtype=cast(torch.dtype, output.store))
-        for output in kernel.outputs
-    )
     laid_out = (_lay_out(*pair, leading) for pair in zip(kernel.operands, operands, strict=True))
     tiles, split = cdiv(M, config.tokens) * cdiv(N, config.columns), None
     if config.splits > 1:
@@ -104,9 +99,18 @@ def gemm_launch(
     return Launch(function, kernel.target, (tiles, config.splits), arguments | own), outputs
 
 
+def gemm_outputs(kernel: Kernel, x: Tensor, weight: Weight) -> tuple[Tensor, ...]:
+    """Unfilled, with the leading axes of x."""
+    leading, width = x.shape[:-1], weight.rows // kernel.lanes
+    return tuple(
+        x.new_empty((*leading, width * len(output.variables)), dtype=cast(torch.dtype, output.store))
+        for output in kernel.outputs
+    )
+
+
 def _lay_out(operand: Operand, tensor: Tensor, leading: torch.Size) -> Tensor | tuple[Tensor, int]:
     """This launches nothing if the operand is contiguous, has its `dtype`, and has a row for each token."""
-    tensor = tensor.detach().to(operand.dtype)
+    tensor = tensor if tensor.dtype == operand.dtype else tensor.to(operand.dtype)
     if operand.kind not in ("scalar", "channel") and tensor.shape[:-1].numel() != leading.numel():
         tensor = tensor.expand(*leading, -1)
     return (dense(tensor), tensor.shape[-1]) if operand.kind == "sum" else dense(tensor)

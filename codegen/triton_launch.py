@@ -3,6 +3,7 @@
 # mypy: allow-untyped-defs
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -25,25 +26,42 @@ class Launch:
     arguments: dict[str, Any]  # the kernel's, and Triton's options
     overlap: bool = True  # whether it may start while the kernel before it ends; it then waits in `take_turn`
 
-    def run(self) -> None:
+    def run(self) -> CompiledKernel | None:
         """Launch on the current stream of the current device."""
-        if all(self.grid):
-            self.function[self.grid](**self._keywords())
+        return self.function[self.grid](**self.keywords()) if all(self.grid) else None
 
     def compile(self) -> CompiledKernel:
         """What `run` would launch: see `.asm["ptx"]` and `.asm["cubin"]`. The tensors may be on any device."""
         major, minor = self.target.capability
         gpu = GPUTarget("cuda", 10 * major + minor, 32)
-        backend, function, keywords = make_backend(gpu), self.function, self._keywords()
+        backend, function, keywords = make_backend(gpu), self.function, self.keywords()
         bound = create_function_from_signature(function.signature, function.params, backend)(**keywords)
         options, *specialization = function._pack_args(backend, keywords, *bound)
         source = (GluonASTSource if function.is_gluon() else ASTSource)(function, *specialization)
         return triton.compile(source, gpu, options.__dict__)
 
-    def _keywords(self) -> dict[str, Any]:
+    def keywords(self) -> dict[str, Any]:
         overlap = self.overlap and self.target.capability >= (9, 0)
         # Products and sums round separately, as the reference's do.
         return self.arguments | {"OVERLAP": overlap, "launch_pdl": overlap, "enable_fp_fusion": False}
+
+
+class Repeater:
+    """Runs launches that differ only in addresses and rows, so Triton need not look their kernel up each time."""
+
+    def __init__(self) -> None:
+        self._compiled: CompiledKernel | None = None
+
+    def __call__(self, launch: Launch) -> None:
+        if self._compiled is None:
+            self._compiled = launch.run()
+        else:
+            self._compiled[(*launch.grid, 1)](*map(launch.keywords().__getitem__, launch.function.arg_names))
+
+
+def cdiv(a: int, b: int) -> int:
+    """Triton's own takes microseconds on the host."""
+    return (a + b - 1) // b
 
 
 def dense(tensor: Tensor) -> Tensor:
@@ -52,6 +70,7 @@ def dense(tensor: Tensor) -> Tensor:
     return tensor if is_ready else tensor.clone(memory_format=torch.contiguous_format)
 
 
+@cache
 def processors(device: torch.device) -> int:
     """Streaming multiprocessors; an H100's where a call is only compiled."""
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 132

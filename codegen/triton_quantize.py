@@ -6,7 +6,9 @@ of two peaks whose errors are equal to the last bit, either may win.
 
 # mypy: allow-untyped-defs
 
+import math
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -14,15 +16,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp4c.codegen.triton_launch import Launch, dense, processors, take_turn
-from fp4c.formats import Minifloat
+from fp4c.codegen.triton_launch import Launch, cdiv, dense, processors, take_turn
+from fp4c.formats import Format, Minifloat
 from fp4c.fused import NormQuantizer
 from fp4c.operators import InputQuantizer
 from fp4c.targets import Target
 
+ROW_BYTES = 16
+
 
 class Quantized(NamedTuple):
-    values: Tensor  # uint8 [M, bytes]
+    values: Tensor  # uint8 [..., bytes]
     scales: Tensor  # as `swizzle_scales` gives them, or float32 [M] where a row has one
 
 
@@ -40,55 +44,68 @@ def _minifloat(kind: object) -> tl.constexpr:
     return tl.constexpr(kind if isinstance(kind, Minifloat) else None)
 
 
-def quantize_launch(
-    module: NormQuantizer | InputQuantizer, target: Target, x: Tensor, factor: Tensor | None = None, row_bytes: int = 16
-) -> tuple[Launch, tuple[Quantized | Tensor, ...]]:
-    """The call that computes `module(x, factor)`, and the results that it fills, of which the first is `Quantized`.
+@cache
+def _rule(format: Format, peaks: tuple[float, ...]) -> Rule:
+    peaks = tuple(map(float, peaks or [format.element.largest]))
+    return Rule(_minifloat(format.element), _minifloat(format.scale), format.block, peaks)
 
-    That one has the leading axes of x flattened, and rows padded with zeros to a multiple of `row_bytes`.
-    """
-    module = module if isinstance(module, NormQuantizer) else NormQuantizer(module, None, 0.0)
-    quantizer, format, rows, width = module.quantizer, module.quantizer.format, x.shape[:-1].numel(), x.shape[-1]
-    element, block = format.element, format.block or 1
-    kept = width if quantizer.channels is None else len(quantizer.channels)
-    blocks = triton.cdiv(quantizer.carried + kept, block)
-    length = triton.cdiv(blocks * block * element.bits // 8, row_bytes) * row_bytes
-    span, height = triton.cdiv(length * 8, element.bits), rows
+
+def quantize_outputs(module: NormQuantizer, x: Tensor, row_bytes: int) -> tuple[Quantized | Tensor, ...]:
+    """Unfilled. The first is `Quantized`, with rows padded with zeros to a multiple of `row_bytes`."""
+    quantizer, leading = module.quantizer, x.shape[:-1]
+    format, rows, block = quantizer.format, math.prod(leading), quantizer.format.block or 1
+    blocks = cdiv(quantizer.width(x.shape[-1]), block)
+    length = cdiv(blocks * block * format.element.bits // 8, row_bytes) * row_bytes
     if format.block:
-        scales = x.new_empty(triton.cdiv(rows, 128), triton.cdiv(blocks, 4), 32, 4, 4, dtype=torch.uint8)
-        span, height = max(span, scales.shape[1] * 4 * block), len(scales) * 128
+        scales = x.new_empty((cdiv(rows, 128), cdiv(blocks, 4), 32, 4, 4), dtype=torch.uint8)
     else:
-        scales = x.new_empty(rows, dtype=torch.float32)
-    quantized = Quantized(x.new_empty(rows, length, dtype=torch.uint8), scales)
-    extras = {
-        "normalised": x.new_empty(x.shape) if "normalised" in module.results else None,
-        "inverse_rms": x.new_empty(*x.shape[:-1], 1, dtype=torch.float32) if "inverse_rms" in module.results else None,
-    }
+        scales = x.new_empty((rows,), dtype=torch.float32)
+    others = (
+        x.new_empty(x.shape) if name == "normalised" else x.new_empty((*leading, 1), dtype=torch.float32)
+        for name in module.results[1:]
+    )
+    return Quantized(x.new_empty((*leading, length), dtype=torch.uint8), scales), *others
+
+
+def quantize_launch(
+    module: NormQuantizer | InputQuantizer,
+    target: Target,
+    x: Tensor,
+    factor: Tensor | None = None,
+    row_bytes: int = ROW_BYTES,
+) -> tuple[Launch, tuple[Quantized | Tensor, ...]]:
+    """The call that computes `module(x, factor)`, and the `quantize_outputs` that it fills."""
+    module = NormQuantizer.of(module)
+    quantizer, rows, width = module.quantizer, x.shape[:-1].numel(), x.shape[-1]
+    format, results = quantizer.format, quantize_outputs(module, x, row_bytes)
+    named: dict[str, Any] = dict(zip(module.results, results, strict=True))
+    values, scales = named["blocks"]
+    span, height = cdiv(values.shape[-1] * 8, format.element.bits), rows
+    if format.block:
+        span, height = max(span, scales.shape[1] * 4 * format.block), scales.shape[0] * 128
     # A few rows are shared among programs, each of which finds the row's statistics for itself.
-    chunk = min(max(triton.next_power_of_2(span), 256), 1024)
-    shares = min(triton.cdiv(span - quantizer.carried, chunk), triton.cdiv(4 * processors(x.device), max(rows, 1)))
-    inputs = {"x": x, "factors": factor, "weight": module.weight, "bias": module.bias} | {
-        name: getattr(quantizer, name) for name in ("channels", "mean", "balance", "tensor_scale")
-    }
-    peaks = tuple(map(float, quantizer.peaks or [element.largest]))
+    chunk = min(max(1 << (span - 1).bit_length(), 256), 1024)
+    shares = min(cdiv(span - quantizer.carried, chunk), cdiv(4 * processors(x.device), max(rows, 1)))
+    inputs = {"x": x, "factors": factor, **module._buffers, **quantizer._buffers}  # `getattr` is slow on a module
     arguments = {
         **{name: None if tensor is None else dense(tensor) for name, tensor in inputs.items()},
-        **quantized._asdict(),
-        **extras,
+        "values": values,
+        "scales": scales,
+        "normalised": named.get("normalised"),
+        "inverse_rms": named.get("inverse_rms"),
         "M": rows,
         "epsilon": float(module.epsilon),
         "WIDTH": width,
-        "KEPT": kept,
+        "KEPT": quantizer.width(width) - quantizer.carried,
         "CARRIED": quantizer.carried,
         "SPAN": span,
-        "LENGTH": length,
+        "LENGTH": values.shape[-1],
         "NORM": module.norm,
-        "RULE": Rule(_minifloat(element), _minifloat(format.scale), format.block, peaks),
+        "RULE": _rule(format, quantizer.peaks),
         "CHUNK": chunk,
         "num_warps": chunk // 256,
     }
-    results: Any = [extras.get(name, quantized) for name in module.results]
-    return Launch(quantize_rows, target, (height, shares), arguments), tuple(results)
+    return Launch(quantize_rows, target, (height, shares), arguments), results
 
 
 @triton.jit(do_not_specialize=["M"])

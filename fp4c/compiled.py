@@ -3,7 +3,6 @@
 import copy
 import functools
 import os
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -16,10 +15,12 @@ from torch.export import ExportedProgram
 from fp4c import codegen, language
 from fp4c.build import Variant, build, rebuild
 from fp4c.calls import Call, Structure
+from fp4c.codegen.launcher import is_capturing
 from fp4c.data import Data, check
 from fp4c.errors import Error, require
 from fp4c.evaluation import Evaluation, evaluate
-from fp4c.graph import modules, retarget
+from fp4c.graph import modules
+from fp4c.host import HOST, move_to_host
 from fp4c.log import Log
 from fp4c.operators import Linear
 from fp4c.options import Options, Tolerance
@@ -27,7 +28,6 @@ from fp4c.passes.program import Program
 from fp4c.report import Report
 from fp4c.source import Source
 from fp4c.summary import summarise
-from fp4c.targets import target_of
 
 MOST_VARIANTS = 64
 
@@ -38,11 +38,12 @@ class Compiled(nn.Module):
     def __init__(self, source: Source, options: Options) -> None:
         super().__init__()
         self.log = Log()
-        self.graphs = nn.ModuleList()  # the fused graphs, one for each kind of call seen
+        self.graphs = nn.ModuleList()  # the fused graphs, one for each kind of call seen; they stay on the host
         # Callers look at a module's parameters to learn its device and dtype.
         self.marker = nn.Parameter(torch.empty(0, dtype=source.dtype, device=source.device), requires_grad=False)
         self._source, self._options = source, options
         self._variants: list[Variant] = []
+        self._memory = codegen.Memory(source.device)
         self._running: dict[fx.GraphModule, fx.GraphModule] = {}
         self._program: Program
         self._report: Report
@@ -60,25 +61,34 @@ class Compiled(nn.Module):
         self._program = replace(
             program, graph=variant.fused, groups=[], pinned={}, data=Data([], [], [], program.data.basis)
         )
+        kept = self._program.quantized, self._program.folded, self._program.orders
+        move_to_host(self._source.module, variant, kept)
         self._add(variant)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        call = Call.bind(self._source.signature, args, kwargs)
-        variant = self._variant(call)
-        if variant.fused not in self._running:
-            self._running[variant.fused] = self._on_device(variant.fused)
+        graph, tensors, outputs = self._prepare(args, kwargs)
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            return variant.interface.outputs.fill(self._running[variant.fused](*call.tensors))
+            results = graph(*tensors)
+        return outputs(results)
 
-    def _on_device(self, graph: fx.GraphModule) -> fx.GraphModule:
-        retarget(graph, self.device)
-        if (target := target_of(self.device)) and target.has_block_scaling:
-            return codegen.launching(graph, self.device)
-        if self.device.type != "cpu":
-            warnings.warn(
-                f"fp4c has no kernels for {self.device}, so it simulates them: right, but slow.", stacklevel=1
-            )
-        return graph
+    @torch.compiler.disable  # it traces the graph, but not the search for one
+    def _prepare(self, args: Any, kwargs: Any) -> tuple[fx.GraphModule, list[Tensor], Callable[..., Any]]:
+        call = Call.bind(self._source.signature, args, kwargs)
+        for name, tensor in zip(call.structure.names, call.tensors, strict=True):
+            if tensor.device != self.device and (tensor.ndim or not tensor.is_cpu):
+                raise Error(f"{name} is on {tensor.device}, but the model is on {self.device}. Move one of them.")
+        tensors = [tensor if tensor.ndim else tensor.to(self.device) for tensor in call.tensors]
+        return self.graph_for(call), tensors, self._variant(call).interface.outputs.fill
+
+    def graph_for(self, call: Call) -> fx.GraphModule:
+        """What runs for this call on the model's device. It takes the call's tensors."""
+        graph = self._variant(call).fused
+        if self.device == HOST:
+            return graph
+        if graph not in self._running:
+            with torch.inference_mode(False):
+                self._running[graph] = codegen.launching(graph, self._memory)
+        return self._running[graph]
 
     def _variant(self, call: Call) -> Variant:
         for variant in self._variants:
@@ -86,6 +96,8 @@ class Compiled(nn.Module):
                 return variant
         if len(self._variants) == MOST_VARIANTS:
             raise Error(f"The model was called in over {MOST_VARIANTS} ways. Pass the numbers that vary as tensors.")
+        if is_capturing(self.device):
+            raise Error("This kind of call is new, so no CUDA graph can capture it yet. First make it once outside.")
         example = call.map(lambda tensor: tensor.detach().to(self._source.device))
         if self._variants:
             self._add(rebuild(self._source, self._program, example))
@@ -95,7 +107,7 @@ class Compiled(nn.Module):
 
     def _add(self, variant: Variant) -> None:
         self._variants.append(variant)
-        self.graphs.append(variant.fused.to(self.device))
+        self.graphs.append(variant.fused)
 
     def _first(self) -> Variant:
         if not self._variants:
@@ -106,8 +118,16 @@ class Compiled(nn.Module):
         probe = fn(self.marker)
         if probe.dtype != self.dtype:
             raise Error("A compiled model cannot change dtype. Cast the original, then compile it.")
-        self._running.clear()
-        return super()._apply(lambda tensor: tensor.to(probe.device), recurse)
+        if probe.device != self.device:
+            memory, graphs = codegen.Memory(probe.device), [variant.fused for variant in self._variants]
+            with torch.inference_mode(False):  # all at once, so that a failure leaves the model where it was
+                running = {graph: codegen.launching(graph, memory) for graph in graphs if probe.device != HOST}
+                self.marker = nn.Parameter(self.marker.new_empty(0, device=probe.device), requires_grad=False)
+            self._memory, self._running = memory, running
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_memory": codegen.Memory(self.device), "_running": {}}
 
     def _load_from_state_dict(self, *_: Any, **__: Any) -> None:
         raise Error("A compiled model cannot load other weights. Load them into the original, then compile it.")
@@ -130,6 +150,7 @@ class Compiled(nn.Module):
         if not language.can_write(self._source.module):
             raise Error("generate needs a decoder-only Hugging Face language model. Call any other model directly.")
         shell: Any = copy.copy(self._source.module)
+        shell._parameters = {"marker": self.marker} | shell._parameters  # the first tells it its device
         shell.forward = functools.wraps(shell.forward)(lambda *a, **k: self(*a, **k))
         return shell.generate(*args, **kwargs | {"use_cache": False})
 

@@ -8,6 +8,8 @@ from torch import Tensor
 
 FLOAT32_EXPONENT = 0x7F800000
 
+_TABLES: dict[tuple["Minifloat", torch.device], Tensor] = {}
+
 
 @dataclass(frozen=True)
 class Minifloat:
@@ -56,7 +58,9 @@ class Minifloat:
         return codes.add_(values.signbit().view(torch.uint8), alpha=2 ** (self.bits - 1))
 
     def decode(self, codes: Tensor) -> Tensor:
-        return self.table.to(codes.device).index_select(0, codes.flatten().int()).view(codes.shape)
+        if (self, codes.device) not in _TABLES:  # a CUDA graph cannot capture a copy from the host
+            _TABLES[self, codes.device] = self.table.to(codes.device)
+        return _TABLES[self, codes.device].index_select(0, codes.flatten().int()).view(codes.shape)
 
     def round_scale(self, wanted: Tensor) -> Tensor:
         return self.round_(wanted.clamp(min=self.smallest))

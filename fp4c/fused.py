@@ -89,7 +89,7 @@ class Gemm(nn.Module):
         super().__init__()
         self.name, self.weight, self.epilogue = name, weight, epilogue
         self.kinds, self.stores, self.lanes = tuple(kinds), tuple(stores), lanes
-        self._decoded: list[Tensor] = []  # trades memory for speed where no tensor core decodes the weight
+        self._decoded: list[Tensor] = []  # a CPU trades memory for speed; a GPU decodes at each call
 
     @property
     def width(self) -> int:
@@ -97,11 +97,13 @@ class Gemm(nn.Module):
         return self.weight.shape[0] // self.lanes
 
     def forward(self, x: Blocks | Tensor, *operands: Tensor) -> tuple[Tensor | Blocks, ...]:
-        if not self._decoded:
+        if not (decoded := self._decoded):
             weight = self.weight.unpack().scaled
-            self._decoded = [weight[index :: self.lanes].contiguous() for index in range(self.lanes)]
+            decoded = [weight[index :: self.lanes].contiguous() for index in range(self.lanes)]
+            if weight.is_cpu:
+                self._decoded = decoded
         rows = x.scaled if isinstance(x, Blocks) else x.float()
-        values = [linear(rows, weight) for weight in self._decoded]
+        values = [linear(rows, weight) for weight in decoded]
         for kind, operand in zip(self.kinds, operands, strict=True):
             values += self._load(kind, operand.float())
         return tuple(map(_store, self.stores, self.epilogue(*values)))
@@ -114,6 +116,9 @@ class Gemm(nn.Module):
     def _apply(self, *args: Any, **kwargs: Any) -> "Gemm":
         self._decoded = []
         return super()._apply(*args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_decoded": []}
 
     def __repr__(self) -> str:
         steps = " ".join(node.name for node in self.epilogue.graph.nodes if node.op == "call_function")
@@ -150,6 +155,10 @@ class NormQuantizer(nn.Module):
         self.quantizer, self.norm, self.epsilon, self.results = quantizer, norm, epsilon, tuple(results)
         self.register_buffer("weight", weight)
         self.register_buffer("bias", bias)
+
+    @staticmethod
+    def of(module: "NormQuantizer | InputQuantizer") -> "NormQuantizer":
+        return module if isinstance(module, NormQuantizer) else NormQuantizer(module, None, 0.0)
 
     def forward(self, x: Tensor, factor: Tensor | None = None) -> tuple[Tensor | Blocks, ...]:
         y, found = x.float(), dict[NormResult, Tensor | Blocks]()

@@ -75,6 +75,10 @@ class InputQuantizer(nn.Module):
         }.items():
             self.register_buffer(name, value)
 
+    def width(self, inputs: int) -> int:
+        """Of the result, for a row of this many inputs."""
+        return self.carried + (inputs if self.channels is None else len(self.channels))
+
     def transform(self, x: Tensor) -> Tensor:
         x = x.float()
         if self.channels is not None:

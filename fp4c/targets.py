@@ -29,6 +29,11 @@ class Target:
         return RATES[self.name]
 
     @property
+    def nearest(self) -> "Target":
+        """The target to compile a model for, if it is to run here."""
+        return TARGETS.get(self.name) or TARGETS["h100" if self.capability >= (8, 9) else "a100"]
+
+    @property
     def arch(self) -> str:
         major, minor = self.capability
         return f"sm_{major}{minor}{'a' * (major >= 9)}"
@@ -100,6 +105,17 @@ def target_of(device: torch.device) -> Target | None:
     """The first target with this device's architecture."""
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
     return next((target for target in TARGETS.values() if target.capability == capability), None)
+
+
+def architecture_of(device: torch.device) -> Target | None:
+    """What kernels are compiled for on this device. The rest of Ampere, and Ada, run the A100's, but have no rates."""
+    if (
+        device.type == "cuda"
+        and (capability := torch.cuda.get_device_capability(device)) > (8, 0)
+        and capability[0] == 8
+    ):
+        return Target(f"sm_8{capability[1]}", capability)
+    return target_of(device)
 
 
 def default_target() -> Target:

@@ -8,9 +8,10 @@ from unittest.mock import patch
 import torch
 from quack.epilogue import ops, rotary
 
-from fp4c.codegen import device, library
+from fp4c.codegen import device, launchers, library
+from fp4c.codegen.triton_launch import Launch
 from fp4c.formats import E8M0, FORMATS
-from fp4c.packing import regroup_bits
+from fp4c.packing import pad_to_multiple, regroup_bits, swizzle_scales
 
 ARITHMETIC = {
     **{name: getattr(torch, name) for name in ("erf", "tanh", "sigmoid", "rsqrt", "divide")},
@@ -85,6 +86,39 @@ def launch(kernel, arguments):
             room, value = (arguments["D"], woven(value)) if name == "D" else (named[name], value)
             assert room.shape == value.shape
             room.copy_(value)
+
+
+def install(monkeypatch):
+    """In the place of every launch. A Triton kernel's arguments are made, but its outputs come from its reference."""
+
+    def filling(prepare):
+        def launch(launcher, choice, tensors):
+            rooms = prepare(launcher, choice, tensors)
+            values = [part for result in launcher.reference(tensors) for part in _stored(result, launcher)]
+            for room, value in zip(rooms, values, strict=True):
+                assert (room.shape, room.dtype) == (value.shape, value.dtype)
+                room.copy_(value)
+            return rooms
+
+        return launch
+
+    def check_names(launch):
+        assert launch.keywords().keys() >= set(launch.function.arg_names)
+
+    monkeypatch.setattr(library, "launch", launch)
+    monkeypatch.setattr(Launch, "run", check_names)
+    for kind in launchers.Quantizing, launchers.TritonGemm:
+        monkeypatch.setattr(kind, "launch", filling(kind.launch))
+
+
+def _stored(result, launcher):
+    if isinstance(result, torch.Tensor):
+        return [result]
+    packed = result.pack()
+    scales = packed.scales.reshape(-1, packed.scales.shape[-1])
+    return pad_to_multiple(packed.values, launcher.row_bytes), swizzle_scales(
+        scales
+    ) if result.format.block else scales[:, 0]
 
 
 def _load(op, tensor, shape, pairs):

@@ -21,7 +21,7 @@ from torch import fx, nn
 from unfitted import unfitted
 
 import fp4c
-from fp4c.codegen import build, cache, device, emit, emit_kernels, launching, library, runtime
+from fp4c.codegen import Memory, build, cache, device, emit, emit_kernels, launching, library, runtime
 from fp4c.codegen.arguments import ENCODINGS
 from fp4c.codegen.binary import Binary
 from fp4c.codegen.jobs import CuteJob
@@ -31,7 +31,7 @@ from fp4c.elementwise import OPERATORS, is_supported
 from fp4c.errors import Error
 from fp4c.formats import FORMATS
 from fp4c.fused import Gemm
-from fp4c.graph import TensorType, retarget
+from fp4c.graph import TensorType
 from fp4c.operators import InputQuantizer
 from fp4c.quantizer import quantize, round_blocks
 from fp4c.targets import TARGETS
@@ -153,8 +153,12 @@ def own_cache(tmp_path_factory, monkeypatch):
 
 @pytest.fixture
 def imitation_gpu(monkeypatch):
-    monkeypatch.setattr(runtime, "target_of", lambda device: B200)
-    monkeypatch.setattr(library, "launch", imitation.launch)
+    monkeypatch.setattr(runtime, "architecture_of", lambda device: B200)
+    imitation.install(monkeypatch)
+
+
+def on_imitation(graph):
+    return launching(graph, Memory(CPU), tune=False)
 
 
 @pytest.fixture
@@ -392,7 +396,7 @@ def test_an_8_bit_model_gets_its_quantizers_and_gemms(tmp_path):
 def test_launch_arguments_hold_the_same_product(imitation_gpu, format, rows, n, k, dtype):
     gemm = layer(format, n=n, k=k, dtype=dtype)
     graph, inputs = graph_of(gemm), inputs_for(gemm, *rows)
-    (got,), (expected,) = launching(graph, CPU)(*inputs), graph(*inputs)
+    (got,), (expected,) = on_imitation(graph)(*inputs), graph(*inputs)
     tolerance = max(1e-4, torch.finfo(dtype).eps)
     torch.testing.assert_close(got, expected.view(*rows, n), rtol=tolerance, atol=1e-4)
     assert got.is_contiguous()
@@ -410,7 +414,7 @@ def test_launch_arguments_hold_the_same_product(imitation_gpu, format, rows, n, 
 )
 def test_a_model_runs_from_its_kernels_text(imitation_gpu, name, dtype, precision):
     graph, x = fused_model(name, dtype, precision)
-    launched = launching(graph, CPU)
+    launched = on_imitation(graph)
     assert not any(isinstance(module, Gemm) for module in launched.modules())
     for got, expected in zip(launched(x), graph(x), strict=True):
         assert models.relative_error(expected, got) < (1e-9 if dtype == torch.float32 else 1e-5)
@@ -426,15 +430,15 @@ def test_a_wrong_quantized_store_is_caught(imitation_gpu, monkeypatch):
     monkeypatch.setattr(library, "launch", faulty)
     graph, x = fused_model("crowded", torch.float16)
     with pytest.raises(Error, match=r"differs from the reference .* layer 'first'"):
-        launching(graph, CPU)(x)
+        on_imitation(graph)(x)
 
 
 def test_the_launching_graph_shares_packed_weights_and_decodes_none(imitation_gpu):
     gemm = layer(n=16, k=64)
     graph = graph_of(gemm)
-    launched = launching(graph, CPU)
+    launched = on_imitation(graph)
     launched(*inputs_for(gemm, 3))
-    (launcher,) = (module for module in launched.modules() if isinstance(module, runtime.Launcher))
+    _, launcher = launched.meta["launchers"]
     assert launcher.weight.values.data_ptr() == gemm.weight.values.data_ptr()
     assert graph.gemm0 is gemm and not gemm._decoded
     assert not any(isinstance(module, Gemm) for module in launched.modules())
@@ -448,18 +452,11 @@ def test_a_wrong_first_launch_names_its_kernel(imitation_gpu, monkeypatch, damag
 
     monkeypatch.setattr(library, "launch", faulty)
     gemm = layer()
-    launched = launching(graph_of(gemm), CPU)
+    launched = on_imitation(graph_of(gemm))
     launched(*inputs_for(gemm, 0))  # launches nothing, so it proves nothing
     for _ in range(2):
         with pytest.raises(Error, match=f"{kernel_of(gemm).name} differs .* in 1 of 60 outputs of layer 'layer'"):
             launched(*inputs_for(gemm, 3))
-
-
-def test_an_unknown_gpu_is_refused(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA A100")
-    with pytest.raises(Error, match=r"no kernels for NVIDIA A100\. Keep the model on the CPU"):
-        launching(graph_of(layer()), torch.device("cuda"))
 
 
 @pytest.mark.skipif(
@@ -468,7 +465,7 @@ def test_an_unknown_gpu_is_refused(monkeypatch):
 @pytest.mark.parametrize("format", ENCODINGS)
 def test_kernels_launch(format):
     gemm = layer(format, n=131, k=200)
-    launched = launching(graph_of(gemm).cuda(), torch.device("cuda"))
+    launched = launching(graph_of(gemm), Memory(torch.device("cuda", 0)))
     for rows in (136, 1, 1000):
         inputs = [tensor.cuda() for tensor in inputs_for(gemm, rows)]
         torch.testing.assert_close(launched(*inputs), graph_of(gemm).cuda()(*inputs), rtol=1e-2, atol=1e-2)
@@ -481,7 +478,6 @@ def test_kernels_launch(format):
 @pytest.mark.parametrize("precision", ["nvfp4", "mxfp8"])
 def test_kernels_launch_with_every_load_and_store(name, precision):
     graph, x = fused_model(name, torch.bfloat16, precision)
-    retarget(graph.cuda(), torch.device("cuda"))
-    launched = launching(graph, torch.device("cuda"))
+    launched = launching(graph, Memory(torch.device("cuda", 0)))
     for copies in (1, 30):  # each tiling's first launch is compared with the reference
         assert all(output.isfinite().all() for output in launched(torch.cat([x] * copies).cuda()))
