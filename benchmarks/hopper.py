@@ -4,15 +4,15 @@ Both sides are replayed from a CUDA graph, and go round enough copies of their l
 """
 
 import argparse
-import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import Tensor
 
+from fp4c.bench import LLAMA_3_8B
 from fp4c.codegen.kernel import Kernel, Operand, Output
+from fp4c.codegen.stopwatch import copies, in_sequence
 from fp4c.codegen.triton_gemm import Weight, gemm_launch
 from fp4c.codegen.triton_quantize import quantize_launch
 from fp4c.formats import FORMATS
@@ -21,29 +21,9 @@ from fp4c.operators import InputQuantizer
 from fp4c.quantizer import quantize
 from fp4c.targets import Target, target_of
 
-SHAPES = (6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)
-WORKING_SET = 200e6  # bytes: four times an H100's L2
 
-
-def microseconds(calls: Sequence[Callable[[], object]], replays: int = 7) -> float:
-    """The median time of one call, when each follows the one before."""
-    calls[0]()
-    graph, events = torch.cuda.CUDAGraph(), [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
-    graph.capture_begin()
-    for call in calls:
-        call()
-    graph.capture_end()
-    for event in events:
-        graph.replay()
-        event.record()
-    torch.cuda.synchronize()
-    return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) * 1e3 / len(calls)
-
-
-def copies(tensor: Tensor, count: int, size: int = 0) -> list[Tensor]:
-    """At least `count` tensors, of which as many are distinct as make up the working set."""
-    distinct = [tensor.clone() for _ in range(min(int(WORKING_SET / (size or tensor.nbytes)) + 1, 64))]
-    return distinct * -(-count // len(distinct))
+def microseconds(calls: Sequence[Callable[[], object]]) -> float:
+    return in_sequence(calls) * 1e6
 
 
 def scaling_kernel(target: Target, format: str) -> Kernel:
@@ -62,6 +42,7 @@ def time_gemm(target: Target, format: str, M: int, N: int, K: int) -> str:
         launch.run()
     weight = Weight.of(tensor)
     parts = zip(*(copies(part, count, tensor.nbytes) for part in weight[:2]), strict=True)
+    torch.cuda.synchronize()  # kernels read weights without waiting their turn
     calls = [gemm_launch(kernel, rows, Weight(*each, N, K), [tensor.tensor_scale]) for each in parts]
     ours, alone = (microseconds([replace(call, overlap=on).run for call, _ in calls]) for on in (True, False))
     error = (calls[0][1][0] - out).norm() / out.norm()  # the format's own
@@ -87,14 +68,13 @@ def main() -> None:
     parser.add_argument("--formats", nargs="+", default=["nvfp4", "fp8", "int8"], choices=["nvfp4", "fp8", "int8"])
     args = parser.parse_args()
     torch.set_default_device("cuda")
-    torch.cuda.set_stream(torch.cuda.Stream())  # the default one cannot be captured
     if (target := target_of(torch.device("cuda"))) is None:
         parser.error("fp4c has no kernels for this GPU.")
     print(f"{torch.cuda.get_device_name()}, microseconds\n")
     print("| weights | tokens | N x K | cuBLAS | fp4c | speed-up | with no overlap | error |")
     for format in args.formats:
         for M in args.tokens:
-            for N, K in SHAPES:
+            for N, K in LLAMA_3_8B:
                 print(f"| {format} | {M} | {N} x {K} | {time_gemm(target, format, M, N, K)} |", flush=True)
     print("\n| input | tokens x width | quantize | with RMSNorm | with every term | copy |")
     for format in args.formats:

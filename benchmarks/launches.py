@@ -50,8 +50,8 @@ class Launch(NamedTuple):
     written: float
 
 
-def llama_3_8b(layers: int, target: str) -> Program:
-    config = transformers.LlamaConfig(
+def llama_3_8b_config(layers: int) -> transformers.LlamaConfig:
+    return transformers.LlamaConfig(
         vocab_size=128256,
         hidden_size=HIDDEN,
         intermediate_size=INNER,
@@ -59,8 +59,11 @@ def llama_3_8b(layers: int, target: str) -> Program:
         num_attention_heads=HEADS,
         num_key_value_heads=KEY_HEADS,
     )
+
+
+def llama_3_8b(layers: int, target: str) -> Program:
     with torch.device("meta"):
-        model = transformers.LlamaModel(config).bfloat16().eval()
+        model = transformers.LlamaModel(llama_3_8b_config(layers)).bfloat16().eval()
     ids, precision = torch.zeros(2, 16, dtype=torch.long, device="meta"), TARGETS[target].ladder(PRECISIONS["nvfp4"])[0]
     return unfitted(model, ids, target, lambda _: precision.name, carried=lambda width: width // 16)
 

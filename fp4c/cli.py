@@ -6,12 +6,12 @@ import os
 import sys
 from collections.abc import Sequence
 
-from fp4c.commands import compile, evaluate, inspect
+from fp4c.commands import bench, compile, doctor, evaluate, inspect
 from fp4c.commands.terminal import say
 from fp4c.errors import Error
 
 # Each has NAME, HELP, `configure(parser)`, and `run(arguments)`, which returns the text to print and the exit status.
-COMMANDS = (compile, inspect, evaluate)
+COMMANDS = (compile, inspect, evaluate, bench, doctor)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,139 @@
+"""Timing on the GPU present: plain products, a compiled model's own kernels, and the whole model."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp4c import language
+from fp4c.api import compile
+from fp4c.calls import Call
+from fp4c.capture import capture
+from fp4c.codegen import Memory, launching
+from fp4c.codegen.products import Launches, launches_of, time_launches, time_ours, time_torch
+from fp4c.codegen.runtime import multiplies
+from fp4c.codegen.stopwatch import in_sequence
+from fp4c.data import read
+from fp4c.errors import Error, choose, first_line
+from fp4c.formats import FORMATS, PRECISIONS
+from fp4c.loading import Batches, Model, float_types
+from fp4c.log import printable
+from fp4c.report import Report
+from fp4c.source import Source
+from fp4c.targets import architecture_of
+from fp4c.timings import ORIGINAL, Timing, Timings
+
+Shape = tuple[int, int, int]  # M, N and K
+
+LLAMA_3_8B = (6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)  # N and K of a layer's groups
+
+
+class Bench:
+    """Each method adds a section to `lines`."""
+
+    def __init__(self, format: str) -> None:
+        if not torch.cuda.is_available():
+            raise Error("fp4c bench needs a GPU, and torch finds none. Run `fp4c doctor` to see why.")
+        self.device, self.gpu = torch.device("cuda", torch.cuda.current_device()), torch.cuda.get_device_name()
+        if (target := architecture_of(self.device)) is None:
+            raise Error(f"fp4c has no kernels for {self.gpu}. It has them for Ampere, Ada, Hopper and Blackwell.")
+        self.target, self.format = target, format
+        self.precisions = target.nearest.ladder(choose("format", format, PRECISIONS))
+        self.lines = [f"{self.gpu}. Microseconds in a CUDA graph; each kernel was first compared with its reference."]
+        self._timings: list[Timing] = []
+
+    @property
+    def timings(self) -> Timings:
+        return Timings(self.gpu, self.target.nearest.name, tuple(self._timings))
+
+    def products(self, shapes: Iterable[Shape]) -> None:
+        formats = [name for name in ("fp8", "nvfp4") if multiplies(self.target, FORMATS[name])]
+        names = [*(f"torch {name}" for name in formats), *(f"fp4c {each.name}" for each in self.precisions)]
+        rows, refusals = [["M x N x K", "torch bf16", *names]], []
+        for M, N, K in shapes:
+            x, weight = (torch.randn(size, K, device=self.device, dtype=torch.bfloat16) for size in (M, N))
+            base, others = time_torch(None, x, weight), list[float | None]()
+            for format in formats:
+                try:
+                    others.append(time_torch(format, x, weight))
+                except (RuntimeError, ValueError) as error:  # it takes only some shapes
+                    others.append(None)
+                    refusals.append(f"torch refused {format} for {M} x {N} x {K} ({first_line(error)})")
+            ours = {precision.name: time_ours(precision, x, weight) for precision in self.precisions}
+            self._timings += [Timing(name, M, N, K, seconds) for name, seconds in ({ORIGINAL: base} | ours).items()]
+            cells = (f"{time * 1e6:.1f} ({base / time:.2f}x)" if time else "-" for time in (*others, *ours.values()))
+            rows.append([f"{M} x {N} x {K}", f"{base * 1e6:.1f}", *cells])
+        self.lines += ["", "Products alone, with weights that are not in the L2 cache:", *_table(rows), *refusals]
+
+    def model(self, model: Model, data: Batches | None, batch: int, length: int, plan: Any) -> None:
+        if isinstance(model, nn.Module):
+            model = model.to(self.device, torch.bfloat16)
+        source = Source(model)
+        call, signature = _call(source, model, data, batch, length), source.signature
+        original = launching(capture(source.module, call)[0], Memory(self.device))
+        call = call.map(lambda tensor: tensor.to(self.device))
+        with torch.no_grad():
+            before = in_sequence([partial(original, *call.tensors)])
+        del source, original
+        options: dict[str, Any] = {"format": self.format, "plan": plan, "target": self.target.nearest.name}
+        compiled = compile(model, data, tolerance=None, effort="fast", **options).to(self.device)
+        after = in_sequence([partial(call.apply, compiled, signature)])
+        launches = launches_of(compiled.graph_for(call), *call.tensors)
+        self.products(_shapes(compiled.report, launches))
+        self._kernels(launches)
+        dtype = str(next(iter(float_types(model)), torch.float32)).removeprefix("torch.")
+        self.lines += [
+            "",
+            f"The whole model, on {call}:",
+            *_table(
+                [
+                    [f"original, in {dtype}", f"{before * 1e6:.1f}", ""],
+                    ["compiled", f"{after * 1e6:.1f}", f"{before / after:.2f}x"],
+                ]
+            ),
+        ]
+
+    def _kernels(self, launches: Sequence[Launches]) -> None:
+        rows = [["kernel", "first layer", "launches", "each"]]
+        for launchers, tensors in launches:
+            first, seconds = launchers[0], time_launches(launchers, tensors)
+            rows.append([first.name, printable(first.layer), str(len(launchers)), f"{seconds * 1e6:.1f}"])
+        self.lines += ["", "The model's kernels, epilogues included:", *_table(rows)]
+
+
+def _call(source: Source, model: Any, data: Batches | None, batch: int, length: int) -> Call:
+    """Random tokens for a language model, or else the data's first row, repeated."""
+
+    def repeated(tensor: Tensor) -> Tensor:
+        return torch.cat([tensor[:1]] * batch) if tensor.ndim else tensor
+
+    if language.can_write(model):
+        if length > (longest := getattr(model.config, "max_position_embeddings", None) or length):
+            raise Error(f"The model takes at most {longest} tokens a sequence. Give a smaller --length.")
+        ids = torch.randint(len(model.get_input_embeddings().weight), (batch, length), device=source.device)
+        return Call.bind(source.signature, (), {"input_ids": ids})
+    if data is None:
+        return Call.bind(source.signature, *model.example_inputs).map(repeated)
+    return read(data, source.signature, source.device)[0].map(repeated)
+
+
+def _shapes(report: Report, launches: Sequence[Launches]) -> list[Shape]:
+    """Of the quantized groups, as the cost model sees them: without carried channels."""
+    layers, widths = {layer.name: layer for layer in report.layers}, Counter[str | None]()
+    for layer in report.layers:
+        widths[layer.group] += layer.shape[0]
+    return list(
+        dict.fromkeys(
+            (tensors[0].shape[:-1].numel(), widths[first.group], first.shape[1])
+            for launchers, tensors in launches
+            if (first := layers.get(launchers[0].layer.partition("+")[0])) and len(launchers[0].shape) == 2
+        )
+    )
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
