@@ -1,13 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test gpu lint
 
 demo: .venv/installed-all
 	$(BIN)/python examples/demo.py
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest
+
+# Compiling kernels takes most of the tests' time, so they share the GPU. Each benchmark has it alone.
+gpu: .venv/installed-dev
+	$(BIN)/python -c "import torch; torch.cuda.init()"
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 14 -k "test_gpu_ or test_triton_ or kernels_launch"
+	$(BIN)/fp4c bench --length 1
+	$(BIN)/python benchmarks/hopper.py
+	$(BIN)/python benchmarks/decoder.py
+	$(BIN)/python benchmarks/fitting.py smollm2-135m
 
 # mypy cannot follow pyproject.toml's package-dir, so it gets a copy of the source in the installed layout.
 lint: .venv/installed-dev

@@ -89,7 +89,7 @@ def _call(graph: fx.GraphModule, node: fx.Node, launcher: Launcher, packed: dict
         if launcher.results[index]:
             packed[reader] = results[index]
         else:
-            reader.replace_all_uses_with(*results[index])
+            reader.replace_all_uses_with(results[index][0])
 
 
 def _inline_plain_layers(graph: fx.GraphModule) -> None:

@@ -6,10 +6,10 @@ import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import metadata
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.nn import functional
 
 from fp4c.api import compile
@@ -70,7 +70,7 @@ def _is_installed(extra: str) -> bool:
 
 
 def _launch(device: torch.device, compiled: Compiled) -> str:
-    graph = launching(compiled.graphs[0], Memory(device), tune=False)
+    graph = launching(cast(fx.GraphModule, compiled.graphs[0]), Memory(device), tune=False)
     for shape in CALLS:
         x = torch.randn(*shape, WIDTH, device=device, dtype=torch.bfloat16)
         if not all(map(torch.equal, graph(x), graph(x))):  # the first run checks each kernel
