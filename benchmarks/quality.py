@@ -5,7 +5,7 @@ import subprocess
 import sys
 import time
 import venv
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ PEER = HERE.parent / ".venv-peer"
 PEER_PACKAGES = ["torch==2.13.0", "llmcompressor==0.15.0"]
 
 FAST = EFFORTS["fast"]
-TECHNIQUES = "weigh_positions centre balance carry reorder split_norms search_input_scales search_weight_scales compensate unbias"
+TECHNIQUES = [field.name for field in fields(FAST) if field.default is True]
 TABLES: dict[str, dict[str, dict[str, Any]]] = {
     "efforts": {
         **{effort: {"effort": effort} for effort in EFFORTS},
@@ -31,10 +31,10 @@ TABLES: dict[str, dict[str, dict[str, Any]]] = {
     "formats": {format: {"effort": FAST, "format": format} for format in FORMATS},
     "ablation": {
         "all": {"effort": FAST},
-        **{f"no-{name}": {"effort": replace(FAST, **{name: False})} for name in TECHNIQUES.split()},
+        **{f"no-{name}": {"effort": replace(FAST, **{name: False})} for name in TECHNIQUES},
         "no-drift": {"effort": replace(FAST, drift_step=0)},
         "no-written": {"effort": replace(FAST, given_positions=2 * FAST.given_positions, written_positions=0)},
-        "distilled": {"effort": replace(FAST, distillation_steps=EFFORTS["default"].distillation_steps)},
+        "distilled": {"effort": replace(FAST, distillation_steps=EFFORTS["max"].distillation_steps)},
     },
 }
 
@@ -67,7 +67,7 @@ def main() -> None:
             run_peer(args)
             continue
         start = time.perf_counter()
-        compiled = fp4c.compile(model, **{"data": data, "tolerance": None} | TABLES[args.table][row])
+        compiled = fp4c.compile(model, **{"data": data, "tolerance": None, "target": "b200"} | TABLES[args.table][row])
         seconds, bits = time.perf_counter() - start, compiled.report.bits_per_weight
         print(compiled.log, file=sys.stderr)
         print(f"{row}  {seconds:.0f} s  {bits:.3f} bits  {yardstick.score(model, compiled, texts)}", flush=True)

@@ -67,7 +67,8 @@ def build(source: Source, calls: list[Call] | None, origin: str, options: Option
             for_judging = batches.take(written, judging - sum(map(batches.positions, data.judging)))
             data.judging += for_judging
             data.fitting += written[len(for_judging) :]
-        data.fitting = [call.map(torch.clone) for call in data.fitting]  # tensors from inference mode take no gradient
+        # Shuffled, since a refit takes the first few. Tensors from inference mode take no gradient.
+        data.fitting = [data.fitting[index].map(torch.clone) for index in torch.randperm(len(data.fitting))]
         program = Program(graph, options, data, metric, log, interface.sizes(example))
         quantize_program(program)
     return program, Variant(interface, example, program.qdq, program.graph)

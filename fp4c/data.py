@@ -93,13 +93,18 @@ def divide(
     rest = pieces[len(held_out) :]
     checking = take(rest[: share // 2], checking_positions, FEWEST_MEASURED // 2 * is_strict)
     fitting = take(rest[len(checking) :], fitting_positions)
-    rest = rest[len(checking) + len(fitting) :]
-    for part, wanted in (held_out, MEASURING_POSITIONS), (checking, checking_positions):
-        more = take(rest, wanted - sum(map(positions, part)))
-        part += more
-        rest = rest[len(more) :]
+    wanted = (held_out, MEASURING_POSITIONS), (checking, checking_positions)
+    share_out(rest[len(checking) + len(fitting) :], [(part, n - sum(map(positions, part))) for part, n in wanted])
     held, total = (sum(map(cutter.rows, calls)) for calls in (held_out, pieces))
     return Data(fitting, checking, held_out, f"{held} held-out rows of {origin} (out of {total} rows)")
+
+
+def share_out(calls: list[Call], shares: Iterable[tuple[list[Call], int]]) -> None:
+    """Add that many positions to each list in turn, while the batches last."""
+    for part, wanted in shares:
+        more = take(calls, wanted)
+        part += more
+        calls = calls[len(more) :]
 
 
 def take(calls: list[Call], wanted: int, fewest: int = 0) -> list[Call]:

@@ -1,10 +1,14 @@
 """Choose each group's input transform and scales, and round its weights. A later round fits only what changed."""
 
+from fp4c.data import take
 from fp4c.fitting.groups import Group
 from fp4c.fitting.sweep import Sweep
 from fp4c.fitting.transform import design_quantizer
 from fp4c.log import Record, progress
 from fp4c.passes.program import Program
+
+# Running the model costs most of a sweep, so when under this share of the groups has changed, it uses less data.
+FEW, REFIT_POSITIONS = 0.2, 4096
 
 
 def calibrate(program: Program, log: Record) -> None:
@@ -17,14 +21,17 @@ def calibrate(program: Program, log: Record) -> None:
         log.note(f"{kept} groups keep their fit")
     while groups and groups[-1].name in fitted:
         groups.pop()
-    sweep = Sweep(program.canonical, program.data.fitting, not options.portable, options.effort)
+    calls, widths = program.data.fitting, [group.width for group in groups if group.name not in fitted]
+    if len(widths) <= FEW * len(program.groups) and kept:
+        calls = take(calls, max(REFIT_POSITIONS, 4 * max(widths, default=0)))
+    sweep = Sweep(program.canonical, calls, not options.portable, options.effort)
     for group in progress(groups, "calibrate"):
         assert group.precision is not None
         if group.name in fitted:
             sweep.reuse(group, fitted)
             continue
         fitted.update(sweep.fit(group, group.precision.format, design_quantizer(group, group.precision, options)))
-        log.did(f"fitted {group.precision.name} on {group.statistics.positions} positions", group.name)
+        log.did(f"fitted {group.precision.name} on {len(calls)} batches", group.name)
         _note_weak_data(group, log)
 
 

@@ -17,7 +17,7 @@ from fp4c.operators import Linear
 from fp4c.passes.fold import fold_into
 from fp4c.passes.program import Program
 
-LEARNING_RATE = 1.5e-3
+LEARNING_RATE = 5e-4
 CHECK_EVERY = 48  # steps
 
 

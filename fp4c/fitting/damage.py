@@ -2,13 +2,13 @@
 
 import copy
 
+import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from fp4c.fitting.statistics import Statistics
 from fp4c.formats import Format
 from fp4c.operators import InputQuantizer
-
-COMPENSATED = 0.5  # the share of plain rounding's damage that is left once the weights are fitted
 
 
 def estimate_damage(statistics: Statistics, format: Format, quantizer: InputQuantizer | None) -> tuple[float, float]:
@@ -25,7 +25,17 @@ def estimate_damage(statistics: Statistics, format: Format, quantizer: InputQuan
     # Fitting cancels the error on the few enormous positions, which the cap sets aside.
     of_weights = (weights * rows.cap) @ (_error(gradient, as_weights) * x).square().sum(1)
     of_input = 0.0 if quantizer is None else (weights @ (_error(x, quantizer) * gradient).square().sum(1)).item()
-    return COMPENSATED * of_weights.item(), of_input
+    return _flatness(x - x.mean(0)) * of_weights.item(), of_input
+
+
+def _flatness(x: Tensor) -> float:
+    """The share of plain rounding's damage that compensation leaves: the more alike the inputs, the less.
+
+    It is the geometric over the arithmetic mean of the spectrum of the rows' directions.
+    """
+    directions = normalize(x.double(), eps=1e-30)
+    spectrum = torch.linalg.eigvalsh(directions @ directions.T)[-x.shape[1] :].clamp(min=1e-3)
+    return (spectrum.log().mean().exp() / spectrum.mean()).item()
 
 
 def _error(rows: Tensor, quantizer: InputQuantizer) -> Tensor:

@@ -26,6 +26,6 @@ class Effort:
 
 EFFORTS = {
     "fast": Effort(4096, 4096, 0),
-    "default": Effort(16384, 8192, 48),
-    "max": Effort(65536, 32768, 288),
+    "default": Effort(16384, 16384, 0),
+    "max": Effort(65536, 65536, 48),
 }

@@ -37,8 +37,11 @@ def loads(group: Group, options: Options) -> Tensor:
 
 
 def balance(energy: Tensor, importance: Tensor) -> Tensor:
-    """The scales that minimise the rounding noise of input and weight together."""
-    scales = importance**0.25 / energy**0.25
+    """The scales that minimise the rounding noise of input and weight together.
+
+    If a value's error followed its block's size alone, the power would be a quarter. Part of it follows its own.
+    """
+    scales = importance**0.21 / energy**0.21
     return scales / scales.median()
 
 
