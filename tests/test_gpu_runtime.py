@@ -31,7 +31,7 @@ def tokens(*shape, seed=0):
 def allocated():
     gc.collect()
     torch._C._cuda_clearCublasWorkspaces()
-    return torch.cuda.memory_allocated()
+    return torch.cuda.memory_stats()["requested_bytes.all.current"]
 
 
 @pytest.mark.filterwarnings("error:.*simulated")
