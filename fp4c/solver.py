@@ -9,6 +9,7 @@ from scipy.sparse import csr_array
 
 TIE_BREAK = 1e-4  # the weight of size in an objective of time or loss, which many plans can share
 GAP = 1e-5  # the solver stops once it has proved its plan this close to the best
+MOST_NODES = 1000  # or after this many: under two limits, like groups make that proof all but endless
 
 
 @dataclass
@@ -39,9 +40,9 @@ class Menu:
             integrality=np.ones(len(groups)),
             bounds=Bounds(0, 1),
             constraints=constraints,
-            options={"mip_rel_gap": GAP},
+            options={"mip_rel_gap": GAP, "node_limit": MOST_NODES},
         )
-        return columns[result.x > 0.5] if result.success else None
+        return None if result.x is None else columns[result.x > 0.5]
 
     def frontier(self, kind: str, points: int = 40) -> list[np.ndarray]:
         """Plans from the cheapest to the least lossy. Each is the best at one rate of exchange, so none is beaten."""

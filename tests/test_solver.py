@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from scipy.optimize import linprog
 
 from fp4c.solver import Menu
 
@@ -34,6 +35,23 @@ def test_it_finds_the_best_plan(seed, objective, limited):
         return
     assert any((found == plan).all() for plan in allowed)
     assert menu.total(objective, found) == pytest.approx(min(menu.total(objective, p) for p in allowed), rel=1e-3)
+
+
+def test_many_like_groups_under_two_limits_get_a_good_plan_without_an_endless_proof():
+    generator, shape = np.random.default_rng(0), (128, 4)
+    sizes = np.tile([25.0, 17, 117, 59], 32)[:, None]
+    costs = {
+        "time": sizes * [1, 3.1, 1.8, 2.9]
+        + np.tile([[3, 1, 3, 0], [9, 2, 11, 1], [4, 1, 5, 0], [0, 3, 2, 7]], (32, 1)),
+        "size": sizes * [4.7, 4.5, 8.25, 16],
+        "loss": np.tile([1, 0.4, 2, 1.5], 32)[:, None] * [1, 0.4, 0.07, 0] * generator.lognormal(0, 0.01, shape),
+    }
+    menu = Menu(costs, np.ones(shape, bool), np.tile([1.0, 1, 1, 0], (128, 1)))
+    limits = {"loss": 0.6 * costs["loss"][:, 0].sum(), "size": 5.3 * sizes.sum()}
+    found, rows = menu.best("time", limits), [costs[kind].flatten() for kind in limits]
+    fractional = linprog(costs["time"].flatten(), rows, list(limits.values()), np.eye(128).repeat(4, 1), np.ones(128))
+    assert all(menu.total(kind, found) <= limit for kind, limit in limits.items())
+    assert menu.total("time", found) < 1.01 * fractional.fun
 
 
 @pytest.mark.parametrize("seed", range(4))
