@@ -21,9 +21,9 @@ def calibrate(program: Program, log: Record) -> None:
         log.note(f"{kept} groups keep their fit")
     while groups and groups[-1].name in fitted:
         groups.pop()
-    calls, widths = program.data.fitting, [group.width for group in groups if group.name not in fitted]
-    if len(widths) <= FEW * len(program.groups) and kept:
-        calls = take(calls, max(REFIT_POSITIONS, 4 * max(widths, default=0)))
+    calls, changed = program.data.fitting, [group for group in groups if group.name not in fitted]
+    if len(changed) <= FEW * len(program.groups) and kept and not any(group.statistics.has_gaps for group in changed):
+        calls = take(calls, max([REFIT_POSITIONS, *(4 * group.width for group in changed)]))
     sweep = Sweep(program.canonical, calls, not options.portable, options.effort)
     for group in progress(groups, "calibrate"):
         assert group.precision is not None

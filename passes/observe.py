@@ -35,6 +35,10 @@ def observe(program: Program, log: Record) -> None:
             group.statistics.add(x, gradient)
         for group, earlier in splittable.items():
             growth[group].append(group.statistics.rows(-1, factors[earlier] / factors[group.source]))
+    if idle := [group.name for group in program.groups if not group.statistics.positions]:
+        raise Error(
+            f"No row of the data reaches {idle[0]}, so it cannot be fitted. Pass more data, or add it to `keep`."
+        )
     log.did(
         f"weighed the positions and channels of {len(program.groups)} groups on {len(program.data.fitting)} batches"
     )
@@ -96,7 +100,8 @@ def _observe(
 
 
 def _is_usable(gradient: Tensor) -> bool:
-    return bool(0 < gradient.abs().max() < torch.inf)
+    """An expert that gets no row of a batch has an empty one."""
+    return not gradient.numel() or bool(0 < gradient.abs().max() < torch.inf)
 
 
 def _local_gradient(group: Group, call: Call, x: Tensor) -> Tensor:

@@ -104,6 +104,11 @@ class Statistics:
     def positions(self) -> int:
         return sum(len(cap) for cap, _ in self.batches)
 
+    @property
+    def has_gaps(self) -> bool:
+        """Whether some batch gives the group no row, as a router may."""
+        return not all(len(cap) for cap, _ in self.batches)
+
     def position_weights(self, by_gradient: bool) -> list[Tensor]:
         """For each batch. One draw of the gradient is noisy, so every position keeps a floor."""
         mean = self.weight.item() / self.positions

@@ -82,7 +82,7 @@ def input_tensor_scale(inputs: Iterable[Tensor], format: Format, is_split: bool)
 
     The rows of a split norm are only roughly normalised, so they get all the room that there is.
     """
-    sizes = [(x.abs().max(), x.norm(dim=1) / x.shape[1] ** 0.5) for x in inputs]
+    sizes = [(x.abs().max(), x.norm(dim=1) / x.shape[1] ** 0.5) for x in inputs if len(x)]
     largest, ordinary = torch.stack([peak for peak, _ in sizes]).max(), torch.cat([rms for _, rms in sizes]).median()
     if not largest > 0:  # the data says nothing, so expect values near 1
         return format.tensor_scale(torch.full_like(largest, RANGE))
