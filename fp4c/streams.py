@@ -76,7 +76,10 @@ def _width(node: fx.Node) -> Any:
 
 
 def permute(graph: fx.GraphModule, stream: Stream, order: Tensor) -> None:
-    """Make channel i of the stream what channel `order[i]` was. Weights are replaced, never changed."""
+    """Make channel i of the stream what channel `order[i]` was. Weights are replaced, never changed.
+
+    The graph is not recompiled, which takes time in proportion to the whole of it.
+    """
     copies: dict[tuple[Any, ...], Tensor] = {}  # tied weights stay tied
 
     def moved(tensor: Tensor, axis: int) -> Tensor:
@@ -113,4 +116,3 @@ def permute(graph: fx.GraphModule, stream: Stream, order: Tensor) -> None:
     restored = {node: gathered(node, order.argsort()) for node in dict(exits) if node not in entries}
     for node, user in exits:
         user.replace_input_with(node, restored.get(node, node))
-    graph.recompile()

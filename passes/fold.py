@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 
+import torch
 from torch import Tensor, fx
 
-from fp4c.errors import Error
-from fp4c.fitting.folding import Origin, find_origin, fold_scales
+from fp4c.fitting.folding import Fold, Origin, find_origin, fold_scales
 from fp4c.fitting.groups import Group
 from fp4c.fitting.transform import balance, energy
-from fp4c.graph import args_of, modules
+from fp4c.graph import add_constant, args_of, held, modules
 from fp4c.log import Record
 from fp4c.operators import Linear
 from fp4c.passes.program import Program
@@ -32,7 +32,15 @@ def fold_into(program: Program, group: Group, origin: Origin, scales: Tensor) ->
     graph, names = program.canonical, frozenset(layer.name for layer in group.layers.values())
     fold_scales(graph, origin, group.nodes, scales)
     group.statistics.change_channels(scales=scales)
-    program.folded[names] = program.folded.get(names, 1) * scales
+    if (order := program.orders.get((group.name, "input"))) is not None:
+        scales = scales[order.argsort()]
+    if names in program.folded:  # distillation, which stretches constants alone
+        program.folded[names].scales = program.folded[names].scales * scales
+    else:
+        writer = held(graph, origin.holders[0])
+        program.folded[names] = Fold(
+            scales, writer.name if isinstance(writer, Linear) else None, origin.factors(scales)
+        )
 
 
 def _pooled(values: Tensor, labels: Tensor) -> Tensor:
@@ -41,15 +49,35 @@ def _pooled(values: Tensor, labels: Tensor) -> Tensor:
 
 
 def refold(program: Program, log: Record) -> None:
-    """Fold the same scales into a graph captured for another kind of call."""
-    graph, readers = program.canonical, defaultdict[fx.Node, dict[str, fx.Node]](dict)
-    sources = {layer.name: args_of(node)[0] for node, layer in modules(graph, Linear)}
-    for node, layer in modules(graph, Linear):
-        readers[args_of(node)[0]][layer.name] = node
-    for names, scales in program.folded.items():
-        for source in {sources[name] for name in names if name in sources}:
-            nodes = [node for name, node in readers[source].items() if name in names]
-            if (origin := find_origin(graph, source, nodes)) is None:
-                raise Error(f"This call reads the input of {min(names)} in a new way. Compile with data like it.")
-            fold_scales(graph, origin, nodes, scales)
+    """Fold the same scales into a graph captured for another kind of call.
+
+    Quantized weights hold them already. Where this call takes another path, a product makes up for the missing half.
+    """
+    graph = program.canonical
+    nodes = {layer.name: node for node, layer in modules(graph, Linear)}
+    for names, done in program.folded.items():
+        readers, writer = defaultdict(list), nodes.get(done.writer or "")
+        for node in sorted(nodes[name] for name in names if name in nodes):
+            readers[args_of(node)[0]].append(node)
+        for source, group in readers.items():
+            origin = find_origin(graph, source, group)
+            if origin and origin.holders == [writer] and origin.factors(done.scales).equal(done.factors):
+                writer = None
+            elif origin is None or origin.holders[0].op != "get_attr":
+                origin = _multiply(graph, source, group, torch.ones_like(done.scales))
+            fold_scales(graph, origin, group, done.scales)
+        if writer is not None and done.writer in program.quantized:
+            _multiply(graph, writer, list(writer.users), 1 / done.factors)
+    graph.recompile()
     log.did(f"folded {len(program.folded)} balances")
+
+
+def _multiply(graph: fx.GraphModule, source: fx.Node, users: list[fx.Node], factors: Tensor) -> Origin:
+    """Scale what these users read."""
+    with graph.graph.inserting_before(min(users)):
+        constant = add_constant(graph, "balance", factors.to(source.meta["type"].dtype))
+        product = graph.graph.call_function(torch.ops.aten.mul.Tensor, (source, constant))
+    product.meta["type"] = source.meta["type"]
+    for user in users:
+        user.replace_input_with(source, product)
+    return Origin([constant], torch.arange(len(factors), device="cpu"))

@@ -8,6 +8,7 @@ from torch import Tensor, fx
 
 from fp4c.data import Data
 from fp4c.execution import Reference
+from fp4c.fitting.folding import Fold
 from fp4c.fitting.groups import Group, QuantizedLayer
 from fp4c.formats import Precision
 from fp4c.guarantee import Guarantee
@@ -35,7 +36,7 @@ class Program:
     formulas: dict[str, str] = field(default_factory=dict)  # how its weight and bias are made
     ineligible: dict[str, str] = field(default_factory=dict)  # reasons
     quantized: dict[str, QuantizedLayer] = field(default_factory=dict)
-    folded: dict[frozenset[str], Tensor] = field(default_factory=dict)  # the scales of a group's input
+    folded: dict[frozenset[str], Fold] = field(default_factory=dict)
     orders: dict[tuple[str, str], Tensor] = field(default_factory=dict)  # of its "input" or "output" channels
     growth: dict[str, float] = field(default_factory=dict)  # see `Group`
 

@@ -54,6 +54,7 @@ def reorder(program: Program, log: Record) -> None:
             program.growth.update({layer.name: group.growth for layer in group.layers.values()})
         elif not group.is_ordered:
             log.declined("its order cannot be folded into weights", group.name)
+    program.canonical.recompile()
 
 
 def _readers(program: Program, stream: Stream) -> list[Group]:
@@ -103,4 +104,5 @@ def reorder_again(program: Program, log: Record) -> None:
         if ends and ends[0] in program.orders:
             permute(program.canonical, stream, program.orders[ends[0]])
             count += 1
+    program.canonical.recompile()
     log.did(f"reordered {count} streams")

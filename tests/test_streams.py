@@ -43,6 +43,7 @@ def test_any_order_of_every_stream_keeps_the_function(program, make):
     graph = duplicate(program(model, models.text()).original)
     for stream in list(find_streams(graph)):
         permute(graph, stream, torch.randperm(int(stream.nodes[0].meta["type"].shape[-1])))
+    graph.recompile()
     torch.testing.assert_close(graph(batch["input_ids"])[0], model(**batch)[0], rtol=1e-3, atol=1e-3)
 
 
@@ -73,6 +74,39 @@ def test_other_kinds_of_call_see_the_original_order():
     wanted, got = model(**arguments), compiled(**arguments)
     for original, output in zip((wanted.logits, *wanted.hidden_states), (got.logits, *got.hidden_states), strict=True):
         assert relative_error(original, output) < 0.02
+
+
+class Paths(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.second, self.third = (nn.Linear(64, 64) for _ in range(3))
+        self.norm, self.last = nn.LayerNorm(64), nn.Linear(64, 64)
+        self.first.weight.data *= torch.randn(64, 1).exp()  # so that the balance is far from 1
+
+    def forward(self, x, path="whole"):
+        hidden = self.first(x).relu()
+        if path == "stop":
+            return (hidden,)
+        features = self.norm(self.third(hidden if path == "skip" else self.second(hidden).relu()))
+        return (self.last(features), hidden, features) if path == "features" else (self.last(features),)
+
+
+@pytest.mark.parametrize("plan", [{}, {"first": "original"}, {"second": "original"}])
+@pytest.mark.parametrize("path", ["stop", "skip", "features"])
+def test_a_call_that_takes_another_path_sees_the_original_scales(path, plan):
+    model, (x, *data) = Paths(), models.vectors(17)
+    compiled = fp4c.compile(model, data, tolerance=None, format="int8", effort=QUICK, plan=plan)
+    for original, output in zip(model(x, path), compiled(x, path), strict=True):
+        assert relative_error(original, output) < 0.001
+
+
+def test_what_distillation_folds_reaches_other_kinds_of_call(monkeypatch):
+    monkeypatch.setattr("fp4c.passes.distil.LEARNING_RATE", 5e-3)
+    model, (x, *data) = Paths(), models.vectors(65)
+    compiled = fp4c.compile(model, data, tolerance=None, portable=True, effort=Effort(128, 0, 48))
+    assert "kept step" in str(compiled.log)
+    assert relative_error(compiled(x)[0], compiled(x, "another")[0]) < 1e-8
 
 
 def test_splitting_norms_costs_no_quality():

@@ -34,6 +34,19 @@ class Origin:
     holders: list[fx.Node]  # constants with a value per channel, or one layer
     labels: Tensor  # shaped as the tensor is when every dynamic size is 2
 
+    def factors(self, scales: Tensor) -> Tensor:
+        """For each channel of the holders, to give the labelled channels these scales."""
+        return scales.new_ones(_shape(self.holders[0])[-1]).index_put_((self.labels.to(scales.device),), scales)
+
+
+@dataclass
+class Fold:
+    """What was folded for one group, in the original order of channels."""
+
+    scales: Tensor  # of its input
+    writer: str | None  # the layer whose rows took them, unless constants did
+    factors: Tensor  # of those rows
+
 
 def find_origin(graph: fx.GraphModule, source: fx.Node, readers: list[fx.Node]) -> Origin | None:
     """The origin of a tensor that only `readers` read, with one label for each of its channels."""
@@ -49,9 +62,9 @@ def find_origin(graph: fx.GraphModule, source: fx.Node, readers: list[fx.Node]) 
 
 def fold_scales(graph: fx.GraphModule, origin: Origin, readers: list[fx.Node], scales: Tensor) -> None:
     """Scale the readers' input, and their weights by the inverse. Tensors are replaced, never changed."""
+    factors = origin.factors(scales)
     for node in origin.holders:
         holder = held(graph, node)
-        factors = scales.new_ones(_shape(node)[-1]).index_put_((origin.labels.to(scales.device),), scales)
         if isinstance(holder, Linear):
             bias = None if holder.bias is None else _scaled(holder.bias, factors)
             setattr(graph, callee(node), Linear(holder.name, _scaled(holder.weight, factors[:, None]), bias))
