@@ -1,8 +1,5 @@
 """Replace each fitted layer by quantize and dequantize nodes around a plain product."""
 
-from dataclasses import replace
-from typing import Any
-
 import torch
 from torch import fx
 
@@ -10,6 +7,7 @@ from fp4c.graph import add_constant, args_of, attach, duplicate, modules, tidy
 from fp4c.log import Record
 from fp4c.operators import InputQuantizer, Linear, dequantize, narrow
 from fp4c.passes.program import Program
+from fp4c.passes.rewriting import call
 
 aten = torch.ops.aten
 
@@ -17,11 +15,6 @@ aten = torch.ops.aten
 def insert_qdq(program: Program, log: Record) -> None:
     graph = duplicate(program.canonical)
     rounded_inputs: dict[tuple[fx.Node, InputQuantizer | None], fx.Node] = {}
-
-    def call(target: Any, like: fx.Node, *args: Any) -> fx.Node:
-        made = graph.graph.call_function(target, args)
-        made.meta["type"] = replace(like.meta["type"], dtype=torch.float32)
-        return made
 
     for node, layer in list(modules(graph, Linear)):
         if (fitted := program.quantized.get(layer.name)) is None:
@@ -36,12 +29,12 @@ def insert_qdq(program: Program, log: Record) -> None:
                 rounded_inputs[x, fitted.input] = graph.graph.call_function(dequantize, (blocks,))
             packed = graph.graph.get_attr(attach(graph, f"{name}.packed", fitted.weight))
             weight = graph.graph.call_function(dequantize, (packed,))
-            y = call(aten.linear.default, node, rounded_inputs[x, fitted.input], weight)
+            y = call(graph, aten.linear.default, rounded_inputs[x, fitted.input], weight, like=node)
             y.meta["name"] = name
             if fitted.gain is not None:
-                y = call(aten.mul.Tensor, node, y, add_constant(graph, f"{name}.gain", fitted.gain))
+                y = call(graph, aten.mul.Tensor, y, add_constant(graph, f"{name}.gain", fitted.gain), like=node)
             if fitted.bias is not None:
-                y = call(aten.add.Tensor, node, y, add_constant(graph, f"{name}.bias", fitted.bias))
+                y = call(graph, aten.add.Tensor, y, add_constant(graph, f"{name}.bias", fitted.bias), like=node)
             if (dtype := node.meta["type"].dtype) != torch.float32:
                 y = graph.graph.call_function(aten.to.dtype, (y, dtype))
                 y.meta["type"] = node.meta["type"]

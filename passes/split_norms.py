@@ -4,10 +4,6 @@ The layer before it stores the stream, rounded. It cannot know the stream's new 
 it scales each row by the previous norm instead. The layers after it correct each row of their product.
 """
 
-from dataclasses import replace
-from typing import Any
-
-import sympy
 import torch
 from torch import fx
 
@@ -17,6 +13,7 @@ from fp4c.log import Record
 from fp4c.norms import previous_norm, terms
 from fp4c.operators import InputQuantizer, inverse_rms
 from fp4c.passes.program import Program
+from fp4c.passes.rewriting import call
 
 aten = torch.ops.aten
 
@@ -24,17 +21,11 @@ aten = torch.ops.aten
 def split_norms(program: Program, log: Record) -> None:
     graph, factors = duplicate(program.graph), dict[fx.Node, fx.Node]()
 
-    def call(target: Any, like: fx.Node, *args: Any) -> fx.Node:
-        made = graph.graph.call_function(target, args)
-        made.meta["type"] = replace(like.meta["type"], dtype=torch.float32)
-        return made
-
     def factor(norm: fx.Node) -> fx.Node:
         if norm not in factors:
             stream, _, epsilon = terms(norm)
             with graph.graph.inserting_before(norm):
-                factors[norm] = made = call(inverse_rms, stream, stream, epsilon)
-            made.meta["type"] = replace(made.meta["type"], shape=(*stream.meta["type"].shape[:-1], sympy.Integer(1)))
+                factors[norm] = call(graph, inverse_rms, stream, epsilon, like=stream, width=1)
         return factors[norm]
 
     for node, quantizer in list(modules(graph, InputQuantizer)):
@@ -47,13 +38,13 @@ def split_norms(program: Program, log: Record) -> None:
             continue
         (stream, weight, _), before, now = terms(norm), factor(found[0]), factor(norm)
         with graph.graph.inserting_before(norm):
-            node.args = (call(aten.mul.Tensor, stream, stream, before),)
-            correction = call(aten.div.Tensor, now, now, before)
+            node.args = (call(graph, aten.mul.Tensor, stream, before, like=stream),)
+            correction = call(graph, aten.div.Tensor, now, before, like=now)
         vector = None if weight is None else held(graph, weight)
         node.target = attach(graph, f"{name}.split", _absorbing(quantizer, vector, program.growth[name]))
         for product in products:
             with graph.graph.inserting_after(product):
-                corrected = call(aten.mul.Tensor, product)
+                corrected = call(graph, aten.mul.Tensor, like=product)
             product.replace_all_uses_with(corrected)
             corrected.args = (product, correction)
         log.did("split its RMSNorm between the layers on either side", name)
