@@ -68,13 +68,19 @@ class Guarantee:
         """The most estimated damage that the next plan may have."""
         if self.tolerance is None:
             return math.inf
+        # A metric such as a count of changed answers is flat at zero, where there is no slope to follow.
+        flat = [check.damage for check in self.checks if self._foreseen(check) <= 0]
         if self.verdicts:
-            margin = MARGIN ** len(self.verdicts) ** 2
-            return _moved(self.verdicts, margin * self.tolerance / self.verdicts[-1].bound)
+            margin, last = MARGIN ** len(self.verdicts) ** 2, self.verdicts[-1]
+            safe = max((damage for damage in flat if damage < last.damage), default=0)
+            return max(margin * safe, _moved(self.verdicts, margin * self.tolerance / last.bound))
         if not self.checks:
             return FIRST_AIM * self.tolerance if self.is_in_estimated_units else math.inf
-        foreseen = self._foreseen(self.checks[-1])
-        return _moved(self.checks, MARGIN * self.tolerance / foreseen) if foreseen > 0 else math.inf
+        if not flat:
+            return _moved(self.checks, MARGIN * self.tolerance / self._foreseen(self.checks[-1]))
+        missed = [check.damage for check in self.checks if self._foreseen(check) > self.tolerance]
+        met = [check.damage for check in self.checks if self._foreseen(check) <= self.tolerance]
+        return math.sqrt(max(met) * min(missed)) if missed else math.inf
 
     def _foreseen(self, check: Measurement) -> float:
         """The bound that the held-out data is expected to give."""

@@ -109,6 +109,16 @@ def test_a_metric_of_the_users_own(power):
     assert 0.7 * tolerance < own(model(x), compiled(x)) < 1.1 * tolerance
 
 
+@pytest.mark.parametrize("edge", [0.001, 0.004])
+def test_a_metric_that_is_a_step_is_approached_by_halves(edge):
+    def fails(original, output):
+        return relative_error(original, output) > edge
+
+    model, (x,) = Branches(), models.vectors(1, 2048, seed=1)
+    compiled = quick(model, models.vectors(), tolerance=0.01, metric=fails, objective="size")
+    assert compiled.report.quality == 0 and 0.3 * edge < relative_error(model(x), compiled(x)) < edge
+
+
 def test_an_impossible_tolerance_reports_the_closest_result():
     with pytest.raises(fp4c.Error, match=r"closest result has relative squared error 0\.000.*only \d in mxfp8"):
         quick(models.mlp(), models.vectors(), tolerance=1e-6)
