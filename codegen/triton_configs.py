@@ -33,6 +33,8 @@ def candidates(kernel: Kernel, M: int, N: int, K: int, processors: int) -> list[
 
     def split(config: Config) -> Config:
         """Until the GPU is full. A long K pays for two programs on each processor."""
+        if kernel.input and config.tokens > 64:  # these raced on Hopper, and the wait that stops it is yet to be run
+            return config
         room = min(processors * (1 + (K > 8192)) // programs(config), K // SHORTEST_SPLIT, MOST_SPLITS)
         return config._replace(splits=1 << max(room.bit_length() - 1, 0))
 
@@ -43,7 +45,6 @@ def candidates(kernel: Kernel, M: int, N: int, K: int, processors: int) -> list[
 
 
 def _tiles(kernel: Kernel, M: int) -> Sequence[tuple[Config, float]]:
-    is_hopper = kernel.target.capability == (9, 0)
     if not kernel.input:
         if M <= 16:
             return [(Config(16, 64, 256, 4, 4), 0)]
@@ -55,9 +56,8 @@ def _tiles(kernel: Kernel, M: int) -> Sequence[tuple[Config, float]]:
         return [(Config(16, 32, 256, 4, 4, slices=4), 3), (Config(16, 32, 512, 8, 4, slices=8), 0)]
     if M <= 64:
         return [(Config(64, 128, 128, 4, 4), 1), (Config(64, 64, 128, 4, 4), 0)]
-    largest = [(Config(256, 128, 128, 8, 3), 1.6), (Config(128, 128, 64, 4, 4), 1)]
-    smaller = [(Config(128, 64, 128, 4, 3), 0.5), (Config(64, 64, 128, 4, 4), 0)]
-    return [*(largest[M <= 128 :] if is_hopper else [(Config(128, 128, 64, 8, 4), 1)]), *smaller]
+    largest = Config(128, 128, 64, 4 if kernel.target.capability == (9, 0) else 8, 4)
+    return [(largest, 1), (Config(128, 64, 128, 4, 3), 0.5), (Config(64, 64, 128, 4, 4), 0)]
 
 
 def _fit(config: Config, kernel: Kernel) -> Config:
