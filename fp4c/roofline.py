@@ -7,7 +7,6 @@ from fp4c.formats import Precision
 from fp4c.targets import Target
 
 HALF = 2  # bytes in a float: models are served in 16 bits, whatever they were traced in
-WEIGHTS_ONLY_ARITHMETIC = 0.95  # of BF16's rate: with many rows, decoding a weight is shared between them
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,6 @@ def _teraflops(target: Target, precision: Precision | None) -> float:
     if not target.runs(precision):
         raise Error(f"{target.name} cannot run {precision.name}, so it has no time there. Choose another target.")
     if not precision.rounds_input:
-        return rates.teraflops[16] * WEIGHTS_ONLY_ARITHMETIC
+        return rates.teraflops[16] * rates.decoding
     width = 4 if precision.format.element.bits == 4 else 8  # six-bit elements multiply as eight-bit ones
     return rates.slower.get(precision.name, rates.teraflops[width])

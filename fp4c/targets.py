@@ -17,6 +17,7 @@ class Rates:
     launch: float  # the microseconds that even the smallest kernel takes, in a CUDA graph
     weights_only: float = 1  # the share of `terabytes` that is left to a kernel that decodes its weights
     slower: dict[str, float] = field(default_factory=dict)  # the teraflops of formats that lag others of their width
+    decoding: float = 0.95  # the share of the 16-bit teraflops that is left to a kernel that decodes its weights
 
 
 @dataclass(frozen=True)
@@ -65,8 +66,9 @@ class Target:
         return ladder + [self.eight_bit] * (asked.format.element.bits < 8)
 
 
-# Decoding hides behind slow memory, but cannot keep up with HBM.
-HOPPER_WEIGHTS_ONLY = 0.85
+# Hopper's are measured on fp4c's own kernels, Blackwell's on other projects', and Ampere's is assumed.
+HOPPER_WEIGHTS_ONLY, HOPPER_DECODING = 1.0, 0.73
+AMPERE_WEIGHTS_ONLY = 0.85
 BLACKWELL_WEIGHTS_ONLY = 0.61
 
 RATES = {
@@ -81,8 +83,8 @@ RATES = {
     "rtx5090": Rates({16: 209.5 * 0.97, 8: 838 * 0.65, 4: 1676 * 0.70}, 1.792 * 0.78, 4.5, slower={"fp8": 419 * 0.94}),
     "rtx-pro-6000": Rates({16: 504 * 0.74, 8: 1008 * 0.78, 4: 2020 * 0.73}, 1.792 * 0.78, 4.5),
     "dgx-spark": Rates({16: 125 * 0.74, 8: 250 * 0.78, 4: 500 * 0.74}, 0.273 * 0.82, 4.5),
-    "h100": Rates({16: 989 * 0.80, 8: 1979 * 0.67}, 3.35 * 0.77, 3.1, HOPPER_WEIGHTS_ONLY),
-    "a100": Rates({16: 312 * 0.75, 8: 624 * 0.74}, 2.039 * 0.74, 6.3, HOPPER_WEIGHTS_ONLY),
+    "h100": Rates({16: 989 * 0.80, 8: 1979 * 0.67}, 3.35 * 0.77, 3.1, HOPPER_WEIGHTS_ONLY, decoding=HOPPER_DECODING),
+    "a100": Rates({16: 312 * 0.75, 8: 624 * 0.74}, 2.039 * 0.74, 6.3, AMPERE_WEIGHTS_ONLY),
 }
 
 TARGETS = {

@@ -132,7 +132,7 @@ def test_weights_only_wins_at_few_tokens(llama, name, tokens):
 
 def test_hopper_and_ampere_gain_no_arithmetic(llama):
     model = CostModel(*llama, H100, 8192)
-    assert model.baseline(None) / total(model, WEIGHTS) == pytest.approx(1, abs=0.05)
+    assert model.baseline(None) / total(model, WEIGHTS) == pytest.approx(0.8, abs=0.05)  # decoding takes time
     assert model.baseline(NVFP4) is None
     assert CostModel(*llama, TARGETS["a100"], 8192).baseline(FP8) is None
     with pytest.raises(fp4c.Error, match="h100 cannot run nvfp4"):
