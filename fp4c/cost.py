@@ -1,7 +1,7 @@
 """The modelled time of one step of a model, as a sum over its groups, so that a solver can choose each on its own."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from statistics import geometric_mean
 
 import sympy
@@ -11,6 +11,7 @@ from fp4c import roofline
 from fp4c.errors import Error
 from fp4c.fitting.groups import Group
 from fp4c.formats import PRECISIONS, Precision
+from fp4c.graph import data_users
 from fp4c.roofline import HALF, Cost
 from fp4c.targets import Target
 from fp4c.timings import Timings, read_timings
@@ -35,7 +36,9 @@ class CostModel:
         target: Target,
         tokens: int,
         timings: Timings | None = None,
+        split: Mapping[fx.Node, fx.Node] | None = None,
     ) -> None:
+        """`split` has the norms that need no kernel between two block-scaled GEMMs, each with the layer before it."""
         if timings and timings.target != target.name:
             raise Error(
                 f"The timings are for {timings.target}, but the target is {target.name}. "
@@ -49,7 +52,13 @@ class CostModel:
         }
         self._read_by_groups = {self._work.stored(group.source) for group in groups}
         self._calibrate(timings)
+        self._norms = defaultdict[fx.Node, float](float)  # each layer's half of the norms that it would keep whole
         self.rest = self._outside_groups(self._fused)
+        for norm, writer in (split or {}).items():
+            seconds = self._kernel(self._fused[norm].nodes)
+            self.rest -= seconds
+            self._norms[writer] += seconds / 2
+            self._norms[min(data_users(norm))] += seconds / 2
         count = len(timings.timings) if timings else 0
         measured = f", with {count} timing{'s' * (count > 1)} measured on {timings.gpu}" if timings and count else ""
         self.basis = f"modelled{measured}"
@@ -66,6 +75,8 @@ class CostModel:
             after = self._kernel(tail) if tail else 0.0
             if self.target.has_block_scaling:  # the next group counted on this one's epilogue to quantize for it
                 after += sum(self._pass(2 * work.nbytes(node)) for node in nodes if node in self._read_by_groups)
+        if not (precision and precision.rounds_input and precision.format.block):
+            after += self._norms[group.nodes[0]]
         return Cost(self._input(group, precision, self._fused) + product.seconds + after, product.bound)
 
     def baseline(self, precision: Precision | None) -> float | None:

@@ -8,19 +8,18 @@ from fp4c.errors import Error
 from fp4c.execution import Run, Schedule
 from fp4c.fitting.groups import Group
 from fp4c.fitting.opaque import Bridging, gradients
-from fp4c.fitting.transform import is_transformed
-from fp4c.graph import data_users
 from fp4c.log import Record, progress
 from fp4c.matmul import linear
-from fp4c.norms import is_rms_norm, previous_norm, terms
+from fp4c.norms import is_rms_norm, terms
 from fp4c.operators import Linear, inverse_rms
 from fp4c.passes.program import Program
+from fp4c.passes.split_norms import find_splittable
 
 SPREAD = 8  # how far a row's growth may be from the usual, either way, for its norm to be split
 
 
 def observe(program: Program, log: Record) -> None:
-    schedule, splittable = Schedule(program.canonical), _splittable(program)
+    schedule, splittable = Schedule(program.canonical), find_splittable(program)
     growth: dict[Group, list[Tensor]] = {group: [] for group in splittable}  # a row's size over that at the last norm
     opaque: dict[fx.Node, bool] | None = None
     unreached = set[str]()
@@ -33,7 +32,7 @@ def observe(program: Program, log: Record) -> None:
                 gradient = _local_gradient(group, call, x)
                 unreached.add(group.name)
             group.statistics.add(x, gradient)
-        for group, earlier in splittable.items():
+        for group, (earlier, _) in splittable.items():
             growth[group].append(group.statistics.rows(-1, factors[earlier] / factors[group.source]))
     if idle := [group.name for group in program.groups if not group.statistics.positions]:
         raise Error(
@@ -53,22 +52,6 @@ def observe(program: Program, log: Record) -> None:
             group.growth = usual.item()
         else:
             log.declined("its RMSNorm stays whole: some rows grow or shrink far more than others before it", group.name)
-
-
-def _splittable(program: Program) -> dict[Group, fx.Node]:
-    """The groups that alone read an RMSNorm of the residual stream, just after a layer; each with the norm before."""
-    options, narrowest = program.options, program.options.ladder[0]
-    if not (options.effort.split_norms and narrowest.rounds_input and narrowest.format.block):
-        return {}
-    writers = {group.nodes[0] for group in program.groups if group.residual}
-    return {
-        group: found[0]
-        for group in program.groups
-        if (found := previous_norm(group.source))
-        and found[1] in writers
-        and set(data_users(group.source)) == set(group.nodes)
-        and is_transformed(group, options)
-    }
 
 
 @torch.enable_grad()

@@ -8,13 +8,17 @@ from fp4c.graph import modules
 from fp4c.log import Record
 from fp4c.operators import Linear
 from fp4c.passes.program import Program
+from fp4c.passes.split_norms import find_splittable
 from fp4c.plan import pins
 from fp4c.report import Candidate, Speed
 
 
 def price(program: Program, log: Record) -> None:
     options = program.options
-    model = CostModel(program.canonical, program.groups, program.sizes, options.target, options.tokens, options.timings)
+    split = {group.source: update for group, (_, update) in find_splittable(program).items()}
+    model = CostModel(
+        program.canonical, program.groups, program.sizes, options.target, options.tokens, options.timings, split
+    )
     program.pinned = _pinned(program)
     for group in program.groups:
         for precision in dict.fromkeys([*options.ladder, program.pinned.get(group), None]):

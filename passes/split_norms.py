@@ -7,6 +7,8 @@ it scales each row by the previous norm instead. The layers after it correct eac
 import torch
 from torch import fx
 
+from fp4c.fitting.groups import Group
+from fp4c.fitting.transform import is_transformed
 from fp4c.formats import Minifloat
 from fp4c.graph import args_of, attach, data_users, duplicate, held, modules, tidy
 from fp4c.log import Record
@@ -16,6 +18,22 @@ from fp4c.passes.program import Program
 from fp4c.passes.rewriting import call
 
 aten = torch.ops.aten
+
+
+def find_splittable(program: Program) -> dict[Group, tuple[fx.Node, fx.Node]]:
+    """The groups that alone read an RMSNorm of the residual stream, just after a layer; with `previous_norm`."""
+    options, narrowest = program.options, program.options.ladder[0]
+    if not (options.effort.split_norms and narrowest.rounds_input and narrowest.format.block):
+        return {}
+    writers = {group.nodes[0] for group in program.groups if group.residual}
+    return {
+        group: found
+        for group in program.groups
+        if (found := previous_norm(group.source))
+        and found[1] in writers
+        and set(data_users(group.source)) == set(group.nodes)
+        and is_transformed(group, options)
+    }
 
 
 def split_norms(program: Program, log: Record) -> None:

@@ -146,3 +146,18 @@ def test_a_norm_stays_whole_where_rows_grow_unevenly():
     data = [x * torch.where(torch.arange(32) == 0, 1e-3, 1)[:, None] for x in models.vectors(32)]
     log = fp4c.compile(Residual(), data, tolerance=None, effort=QUICK).log
     assert "stays whole" in str(log) and log.after("split_norms").count("rms_norm.default") == 2
+
+
+def test_a_split_norm_is_priced_on_the_groups_that_would_keep_it_whole(program):
+    split, whole = (
+        program(Residual(), models.vectors(), effort=Effort(256, 0, 0, split_norms=f)) for f in (True, False)
+    )
+    saving = {
+        precision: sum(g.candidates[precision].seconds for g in whole.groups)
+        + whole.speed.seconds
+        - sum(g.candidates[precision].seconds for g in split.groups)
+        - split.speed.seconds
+        for precision in split.options.ladder[:2]
+    }
+    rounded, weights_only = saving.values()
+    assert rounded > 1e-6 and weights_only == pytest.approx(0, abs=1e-12)

@@ -25,7 +25,7 @@ def estimate_damage(statistics: Statistics, format: Format, quantizer: InputQuan
     # Fitting cancels the error on the few enormous positions, which the cap sets aside.
     of_weights = (weights * rows.cap) @ (_error(gradient, as_weights) * x).square().sum(1)
     of_input = 0.0 if quantizer is None else (weights @ (_error(x, quantizer) * gradient).square().sum(1)).item()
-    return _flatness(x - x.mean(0)) * of_weights.item(), of_input
+    return _flatness(x - x.median(0).values) * of_weights.item(), of_input
 
 
 def _flatness(x: Tensor) -> float:
