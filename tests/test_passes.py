@@ -11,6 +11,7 @@ from models import relative_error
 from torch import nn
 
 import fp4c
+from fp4c.fitting.effort import Effort
 from fp4c.fitting.folding import find_origin, fold_scales
 from fp4c.fused import Gemm
 from fp4c.graph import duplicate, modules
@@ -101,7 +102,7 @@ def test_folding_any_scales_keeps_the_function(program, make, foldable):
 
 
 def test_a_portable_model_has_only_the_original_architecture(program):
-    done = program(models.llama(), models.text(), portable=True, effort="default")
+    done = program(models.llama(), models.text(), portable=True, effort=Effort(512, 512, 8))
     for layer in done.quantized.values():
         assert [name for name, _ in layer.input.named_buffers()] == ["tensor_scale"]
         assert (layer.input.peaks, layer.input.carried, layer.gain, layer.bias) == ((6,), 0, None, None)
@@ -148,7 +149,7 @@ def test_the_verifier_names_a_pass_that_breaks_the_graph(monkeypatch):
 
 def test_bits_count_everything_that_is_stored(tmp_path):
     model = models.mlp(512, 1024, 512)
-    compiled = fast(model, models.vectors(rows=64, width=512), effort="default")
+    compiled = fast(model, models.vectors(rows=64, width=512), effort="max")
     weights = 2 * 512 * 1024
     stored = 8 * sum(tensor.nbytes for tensor in compiled.state_dict().values()) / weights
     assert compiled.report.bits_per_weight == pytest.approx(stored, abs=1e-3)

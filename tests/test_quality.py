@@ -9,6 +9,7 @@ from models import relative_error
 from torch import nn
 
 import fp4c
+from fp4c.fitting.effort import Effort
 from fp4c.fitting.rounding import round_weight
 from fp4c.formats import FORMATS
 
@@ -121,9 +122,11 @@ def test_an_all_zero_weight_gives_its_bias():
 
 def test_distillation_is_kept_only_if_unseen_data_agrees(monkeypatch):
     model, data = models.mlp(256, 256, 64), uneven(32)
+    shrinking = Effort(2048, 0, 48, drift_step=2, unbias=False)  # which leaves it something to correct
+    assert "kept step" in str(fp4c.compile(model, data, tolerance=None, effort=shrinking).log)
     monkeypatch.setattr("fp4c.passes.distil.LEARNING_RATE", 1.0)
-    ruined = fp4c.compile(model, data, tolerance=None)
-    assert "kept step" not in str(ruined.log)
+    ruined = fp4c.compile(model, data, tolerance=None, effort=shrinking)
+    assert "step 48" in str(ruined.log) and "kept step" not in str(ruined.log)
     assert not any("gain" in name for name in ruined.state_dict())
 
 
