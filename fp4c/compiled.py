@@ -56,8 +56,9 @@ class Compiled(nn.Module):
         log = Log()
         program, variant = build(self._source, calls, origin, self._options, log)
         self.log, self._report = log, summarise(self._source, program)
-        replaced = [layer.weight for _, layer in modules(program.original, Linear) if layer.name in program.quantized]
-        self._source.release(replaced, variant.fused.buffers())
+        replaced = {layer for _, layer in modules(program.original, Linear) if layer.name in program.quantized}
+        needed = (b for part in program.original.modules() if part not in replaced for b in part.buffers(recurse=False))
+        self._source.release((layer.weight for layer in replaced), needed)
         self._program = replace(
             program, graph=variant.fused, groups=[], pinned={}, data=Data([], [], [], program.data.basis)
         )

@@ -89,7 +89,7 @@ def divide(
     if len(pieces) == 1:
         return Data(pieces, [], pieces, f"one batch of {origin}, which also set the scales: nothing was held out")
     share = len(pieces) // (4 if is_strict else 8)
-    held_out = take(pieces[: max(share, min(len(pieces) // 2, 2))], fitting_positions, FEWEST_MEASURED * is_strict)
+    held_out = take(pieces[: max(share, min(len(pieces) - 1, 2))], fitting_positions, FEWEST_MEASURED * is_strict)
     rest = pieces[len(held_out) :]
     checking = take(rest[: share // 2], checking_positions, FEWEST_MEASURED // 2 * is_strict)
     fitting = take(rest[len(checking) :], fitting_positions)

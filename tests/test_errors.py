@@ -15,7 +15,7 @@ X = torch.ones(4, 64)
     [
         ({"format": "fp3"}, "Unknown format 'fp3'"),
         ({"effort": "huge"}, "fast, default, max"),
-        ({"target": "a100"}, "b200"),
+        ({"target": "v100"}, "b200"),
         ({"tolerance": -1}, "above 0"),
         ({"tolerance": float("nan")}, "above 0"),
         ({"metric": max}, "tolerance in its units"),

@@ -161,3 +161,20 @@ def test_a_split_norm_is_priced_on_the_groups_that_would_keep_it_whole(program):
     }
     rounded, weights_only = saving.values()
     assert rounded > 1e-6 and weights_only == pytest.approx(0, abs=1e-12)
+
+
+class Twice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = models.mlp(64, 128, 64)
+
+    def forward(self, x, factor=1):
+        return self.block(self.block(x)) * factor
+
+
+def test_a_weight_that_is_quantized_in_only_one_of_its_uses_serves_other_calls():
+    model, (x, *data) = Twice(), models.vectors(17)
+    plan = {"block.0#2": "original", "block.2#2": "original"}
+    compiled = fp4c.compile(model, data, tolerance=None, effort=QUICK, plan=plan)
+    assert [layer.format for layer in compiled.report.layers] == ["nvfp4", "nvfp4", "float32", "float32"]
+    torch.testing.assert_close(compiled(x, factor=2), 2 * compiled(x))
