@@ -8,6 +8,7 @@ from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse import csr_array
 
 TIE_BREAK = 1e-4  # the weight of size in an objective of time or loss, which many plans can share
+PARTS = 1e6  # of a limit. With fractions of one, HiGHS finds plans a hair over it, and prints that to standard output
 GAP = 1e-5  # the solver stops once it has proved its plan this close to the best
 MOST_NODES = 1000  # or after this many: under two limits, like groups make that proof all but endless
 
@@ -34,7 +35,8 @@ class Menu:
         choices = csr_array((np.ones(len(groups)), (groups, np.arange(len(groups)))), (len(usable), len(groups)))
         constraints = [LinearConstraint(choices, 1, 1), LinearConstraint(self.quantizes[usable], lb=1)]
         for kind, limit in limits.items():
-            constraints.append(LinearConstraint(1e3 * self.costs[kind][usable] / max(limit, 1e-300), ub=1e3))
+            shares = np.ceil(self.costs[kind][usable] / max(limit, 1e-300) * PARTS)
+            constraints.append(LinearConstraint(shares, ub=PARTS))
         result = milp(
             1e3 * (scaled[objective] + TIE_BREAK * scaled["size"]),
             integrality=np.ones(len(groups)),

@@ -1,5 +1,6 @@
 """The solver against trying every plan."""
 
+import ctypes
 import itertools
 
 import numpy as np
@@ -61,3 +62,15 @@ def test_no_plan_beats_a_point_of_the_frontier(seed):
     points = np.array([[menu.total(kind, plan) for kind in ("time", "loss")] for plan in menu.frontier("time")])
     assert not any((totals < point).all(1).any() for point in points)
     assert [points[0, 0], points[-1, 1]] == pytest.approx(totals.min(0))
+
+
+def test_many_like_groups_are_solved_in_silence(capfd):
+    generator = np.random.default_rng(0)
+    kinds = np.tile(generator.lognormal(size=(4, 1)), (30, 1))
+    loss = generator.lognormal(size=(120, 1)) * [1, 0.5, 0.15, 0] / 2000
+    costs = {"time": kinds * [1, 2.1, 1.2, 2] * 1e-5, "size": kinds * [4.75, 4.5, 8.3, 32] * 1e6, "loss": loss}
+    menu = Menu(costs, np.ones((120, 4), bool), np.tile([1.0, 1, 1, 0], (120, 1)))
+    for limit in np.linspace(0.02, 0.08, 8):
+        assert 0.99 * limit < menu.total("loss", menu.best("time", {"loss": limit})) <= limit
+    ctypes.CDLL(None).fflush(None)
+    assert capfd.readouterr().out == ""

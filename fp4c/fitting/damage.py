@@ -2,13 +2,13 @@
 
 import copy
 
-import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from fp4c.fitting.statistics import Statistics
 from fp4c.formats import Format
 from fp4c.operators import InputQuantizer
+
+COMPENSATED = 0.5  # the share of plain rounding's damage that is left once the weights are fitted
 
 
 def estimate_damage(statistics: Statistics, format: Format, quantizer: InputQuantizer | None) -> tuple[float, float]:
@@ -18,24 +18,14 @@ def estimate_damage(statistics: Statistics, format: Format, quantizer: InputQuan
     output matters, so it stands in for them: an error e in it costs (input * e)^2.
     """
     rows, weights = statistics.sample()
-    x, gradient = rows.x, rows.gradient
+    x, gradient, mean = rows.x, rows.gradient, statistics.mean
     if quantizer is not None:
-        x, gradient = quantizer.transform(x), quantizer.weight_for(gradient)
+        x, gradient, mean = quantizer.transform(x), quantizer.weight_for(gradient), quantizer.transform(mean)
     as_weights = InputQuantizer(format, format.weight_peaks[::2], x.new_ones(()))
-    # Fitting cancels the error on the few enormous positions, which the cap sets aside.
-    of_weights = (weights * rows.cap) @ (_error(gradient, as_weights) * x).square().sum(1)
+    # Fitting cancels the error on the mean, and on the few enormous positions, which the cap sets aside.
+    of_weights = (weights * rows.cap) @ (_error(gradient, as_weights) * (x - mean)).square().sum(1)
     of_input = 0.0 if quantizer is None else (weights @ (_error(x, quantizer) * gradient).square().sum(1)).item()
-    return _flatness(x - x.median(0).values) * of_weights.item(), of_input
-
-
-def _flatness(x: Tensor) -> float:
-    """The share of plain rounding's damage that compensation leaves: the more alike the inputs, the less.
-
-    It is the geometric over the arithmetic mean of the spectrum of the rows' directions.
-    """
-    directions = normalize(x.double(), eps=1e-30)
-    spectrum = torch.linalg.eigvalsh(directions @ directions.T)[-x.shape[1] :].clamp(min=1e-3)
-    return (spectrum.log().mean().exp() / spectrum.mean()).item()
+    return COMPENSATED * of_weights.item(), of_input
 
 
 def _error(rows: Tensor, quantizer: InputQuantizer) -> Tensor:
