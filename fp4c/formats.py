@@ -8,8 +8,6 @@ from torch import Tensor
 
 FLOAT32_EXPONENT = 0x7F800000
 
-_TABLES: dict[tuple["Minifloat", torch.device], Tensor] = {}
-
 
 @dataclass(frozen=True)
 class Minifloat:
@@ -34,11 +32,14 @@ class Minifloat:
     @cached_property
     def table(self) -> Tensor:
         """The value of every code."""
-        code = torch.arange(2 ** (self.bits - 1), device="cpu")
+        return self._table_on(torch.device("cpu"))
+
+    def _table_on(self, device: torch.device) -> Tensor:
+        code = torch.arange(2 ** (self.bits - 1), device=device)
         exponent, mantissa = code >> self.mantissa_bits, code % 2**self.mantissa_bits
         significand = mantissa + (exponent > 0) * 2**self.mantissa_bits
         values = (significand << (exponent - 1).clamp(min=0)).float() * self.smallest
-        values[values > self.largest] = torch.nan
+        values.masked_fill_(values > self.largest, torch.nan)
         return torch.cat([values, -values])
 
     def round_(self, values: Tensor) -> Tensor:
@@ -58,9 +59,9 @@ class Minifloat:
         return codes.add_(values.signbit().view(torch.uint8), alpha=2 ** (self.bits - 1))
 
     def decode(self, codes: Tensor) -> Tensor:
-        if (self, codes.device) not in _TABLES:  # a CUDA graph cannot capture a copy from the host
-            _TABLES[self, codes.device] = self.table.to(codes.device)
-        return _TABLES[self, codes.device].index_select(0, codes.flatten().int()).view(codes.shape)
+        # A CUDA graph cannot capture a copy from the host, and its pool must not be left holding a table.
+        table = self.table if codes.is_cpu else self._table_on(codes.device)
+        return table.index_select(0, codes.flatten().int()).view(codes.shape)
 
     def round_scale(self, wanted: Tensor) -> Tensor:
         return self.round_(wanted.clamp(min=self.smallest))

@@ -33,7 +33,9 @@ def _reachable(value: object, seen: set[int]) -> Iterator[object]:
         return
     seen.add(id(value))
     yield value
-    if isinstance(value, nn.Module) or (is_dataclass(value) and not isinstance(value, type)):
+    if isinstance(value, Tensor):
+        value = [value._base]  # a view keeps its base alive, wherever its own data goes
+    elif isinstance(value, nn.Module) or (is_dataclass(value) and not isinstance(value, type)):
         value = getattr(value, "__dict__", {})
     for part in value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ():
         yield from _reachable(part, seen)
