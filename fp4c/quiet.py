@@ -1,9 +1,12 @@
-"""Keeping other libraries' warnings off the terminal."""
+"""Keeping other libraries' warnings and traces off the terminal."""
 
+import ctypes
 import logging
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 
 @contextmanager
@@ -16,3 +19,18 @@ def quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(level)
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """Discard what a C library prints to standard output."""
+    flush, saved = ctypes.CDLL(None).fflush, os.dup(1)
+    flush(None)
+    try:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+        yield
+    finally:
+        flush(None)
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -7,10 +7,14 @@ import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse import csr_array
 
+from fp4c.quiet import muted
+
 TIE_BREAK = 1e-4  # the weight of size in an objective of time or loss, which many plans can share
-PARTS = 1e6  # of a limit. With fractions of one, HiGHS finds plans a hair over it, and prints that to standard output
+PARTS = 1e6  # of a limit, which costs are rounded up to, so that the solver's tolerance cannot pass it
 GAP = 1e-5  # the solver stops once it has proved its plan this close to the best
 MOST_NODES = 1000  # or after this many: under two limits, like groups make that proof all but endless
+
+_milp = muted()(milp)  # HiGHS prints traces of its own
 
 
 @dataclass
@@ -37,7 +41,7 @@ class Menu:
         for kind, limit in limits.items():
             shares = np.ceil(self.costs[kind][usable] / max(limit, 1e-300) * PARTS)
             constraints.append(LinearConstraint(shares, ub=PARTS))
-        result = milp(
+        result = _milp(
             1e3 * (scaled[objective] + TIE_BREAK * scaled["size"]),
             integrality=np.ones(len(groups)),
             bounds=Bounds(0, 1),

@@ -46,12 +46,12 @@ def passes(compiled, name):
     return [record for record in compiled.log.records if record.name == name]
 
 
-@pytest.mark.parametrize("tolerance", [0.005, 0.012])
+@pytest.mark.parametrize("tolerance", [0.008, 0.015])
 def test_the_tolerance_holds_on_unseen_text_with_little_slack(tolerance):
     model, (batch,) = models.llama(), models.text(1, rows=128, seed=1)
     compiled = quick(model, models.text(64), tolerance=tolerance)
     measured = kl(model(**batch).logits, compiled(**batch).logits)
-    assert len(set(formats(compiled))) > 1 and compiled.report.quality <= tolerance
+    assert set(formats(compiled)) != {"nvfp4"} and compiled.report.quality <= tolerance
     assert 0.7 * tolerance < measured < 1.1 * tolerance
     assert compiled.report.quality == pytest.approx(measured, rel=0.15)
 

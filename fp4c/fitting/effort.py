@@ -27,5 +27,5 @@ class Effort:
 EFFORTS = {
     "fast": Effort(4096, 4096, 0),
     "default": Effort(16384, 16384, 0),
-    "max": Effort(65536, 65536, 48),
+    "max": Effort(65536, 32768, 48),
 }

@@ -24,7 +24,7 @@ class Group:
     is_balanced: bool = False
     is_ordered: bool = False
     growth: float | None = None  # of the residual stream since its last RMSNorm, if this group's norm may be split
-    carried: int = 0  # channels, in the narrowest precision
+    carried: int = 0  # channels, in any block format
     # None stands for the original precision.
     candidates: dict[Precision | None, Candidate] = field(default_factory=dict)
     precision: Precision | None = None

@@ -52,7 +52,7 @@ def design_quantizer(group: Group, precision: Precision, options: Options) -> In
         return None
     if not is_transformed(group, options):
         return InputQuantizer(format, [format.element.largest], torch.ones(()))
-    carried = group.carried if precision == options.ladder[0] else 0
+    carried = group.carried if format.block else 0  # on massive values, 8 bits alone are worse than twice 4
     mean, scales, channels = centre(group, options), None, None
     if effort.balance and not group.is_balanced:
         scales = balance(energy(group, options), group.statistics.importance).bfloat16()
