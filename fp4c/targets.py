@@ -67,7 +67,7 @@ class Target:
 
 
 # Hopper's are measured on fp4c's own kernels, Blackwell's on other projects', and Ampere's is assumed.
-HOPPER_WEIGHTS_ONLY, HOPPER_DECODING = 1.0, 0.73
+HOPPER_WEIGHTS_ONLY, HOPPER_DECODING = 1.0, 0.70
 AMPERE_WEIGHTS_ONLY = 0.85
 BLACKWELL_WEIGHTS_ONLY = 0.61
 
