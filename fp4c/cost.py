@@ -70,6 +70,8 @@ class CostModel:
             read = work.read(nodes)
             read.pop(work.stored(group.source), None)
             product, after = self._gemm(group, precision, sum(read.values()) + self._written(nodes)), 0.0
+            if product.bound == "compute" and (precision, "compute") not in self._by_bound:
+                product = Cost(product.seconds / self.target.rates.own.get(precision.name, 1), "compute")
         else:
             product, tail = self._gemm(group, None), [node for node in nodes if node not in group.nodes]
             after = self._kernel(tail) if tail else 0.0

@@ -71,7 +71,7 @@ class Guarantee:
         # A metric such as a count of changed answers is flat at zero, where there is no slope to follow.
         flat = [check.damage for check in self.checks if self._foreseen(check) <= 0]
         if self.verdicts:
-            margin, last = MARGIN ** len(self.verdicts) ** 2, self.verdicts[-1]
+            margin, last = MARGIN ** len(self.verdicts), self.verdicts[-1]
             safe = max((damage for damage in flat if damage < last.damage), default=0)
             return max(margin * safe, _moved(self.verdicts, margin * self.tolerance / last.bound))
         if not self.checks:

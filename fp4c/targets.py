@@ -18,6 +18,7 @@ class Rates:
     weights_only: float = 1  # the share of `terabytes` that is left to a kernel that decodes its weights
     slower: dict[str, float] = field(default_factory=dict)  # the teraflops of formats that lag others of their width
     decoding: float = 0.95  # the share of the 16-bit teraflops that is left to a kernel that decodes its weights
+    own: dict[str, float] = field(default_factory=dict)  # the share of a format's teraflops that fp4c's kernel reaches
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,14 @@ RATES = {
     "rtx5090": Rates({16: 209.5 * 0.97, 8: 838 * 0.65, 4: 1676 * 0.70}, 1.792 * 0.78, 4.5, slower={"fp8": 419 * 0.94}),
     "rtx-pro-6000": Rates({16: 504 * 0.74, 8: 1008 * 0.78, 4: 2020 * 0.73}, 1.792 * 0.78, 4.5),
     "dgx-spark": Rates({16: 125 * 0.74, 8: 250 * 0.78, 4: 500 * 0.74}, 0.273 * 0.82, 4.5),
-    "h100": Rates({16: 989 * 0.80, 8: 1979 * 0.67}, 3.35 * 0.77, 3.1, HOPPER_WEIGHTS_ONLY, decoding=HOPPER_DECODING),
+    "h100": Rates(
+        {16: 989 * 0.80, 8: 1979 * 0.67},
+        3.35 * 0.77,
+        3.1,
+        HOPPER_WEIGHTS_ONLY,
+        decoding=HOPPER_DECODING,
+        own={"fp8": 0.66},
+    ),
     "a100": Rates({16: 312 * 0.75, 8: 624 * 0.74}, 2.039 * 0.74, 6.3, AMPERE_WEIGHTS_ONLY),
 }
 
