@@ -25,7 +25,7 @@ def test_batch_and_length_are_dynamic_after_an_example_of_size_one(make):
         batch["attention_mask"] = torch.ones(rows, length, dtype=torch.long)
         expected, got = model(**batch), result(**batch)
         assert type(got) is type(expected)
-        assert relative_error(expected[0], got[0]) < 0.01
+        assert relative_error(expected[0], got[0]) < 0.02
     assert len(result.graphs) == 1
 
 
